@@ -1,0 +1,16 @@
+"""Connects the table of forms to PyTorch's tracing, once for the process."""
+
+from __future__ import annotations
+
+import functools
+
+from latebind._capture.table import SHAPE_RULES
+from latebind._torch_private import branch_merge, branch_results, fake_dispatch, row_lengths
+
+
+@functools.cache
+def install() -> None:
+    fake_dispatch.install(SHAPE_RULES)
+    branch_results.install()
+    branch_merge.install()
+    row_lengths.install()

@@ -1,0 +1,81 @@
+"""The table of forms: ways to trace a call that ask nothing about a late size.
+
+A form returns NotImplemented to leave the call to the next form, and in the end to PyTorch.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from latebind._torch_private.decompositions import OpOverload
+from latebind._torch_private.jagged import is_jagged
+from latebind._torch_private.symbols import is_late, tree_leaves
+
+Function = Callable[..., Any]
+Condition = Callable[[list[Any]], bool]
+F = TypeVar("F", bound=Function)
+
+
+def jagged(arguments: list[Any]) -> bool:
+    return any(map(is_jagged, arguments))
+
+
+def dense(arguments: list[Any]) -> bool:
+    return not jagged(arguments)
+
+
+def late(arguments: list[Any]) -> bool:
+    return dense(arguments) and is_late(*arguments)
+
+
+@dataclass(frozen=True)
+class Form:
+    function: Function
+    applies: Condition
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.applies(tree_leaves((args, kwargs))):
+            return NotImplemented
+        try:
+            inspect.signature(self.function).bind(*args, **kwargs)
+        except TypeError:  # another overload of the same function
+            return NotImplemented
+        return self.function(*args, **kwargs)
+
+
+# Replace a call of PyTorch's Python API, above autograd.
+CALL_FORMS: dict[Function, list[Form]] = defaultdict(list)
+# Give the result's shape for an ATen operator, which stays in the graph as it is.
+SHAPE_RULES: dict[OpOverload, Function] = {}
+
+
+def spellings(*names: str) -> list[Function]:
+    """The functions `torch.name` and the methods `Tensor.name` that exist."""
+    found = (getattr(owner, name, None) for name in names for owner in (torch, torch.Tensor))
+    return [function for function in found if inspect.isroutine(function)]
+
+
+def form(*targets: Function | str, when: Condition = late) -> Callable[[F], F]:
+    """Register a call form for these functions. A name stands for its `spellings`."""
+
+    def register(function: F) -> F:
+        for target in targets:
+            for spelling in spellings(target) if isinstance(target, str) else [target]:
+                CALL_FORMS[spelling].append(Form(function, when))
+        return function
+
+    return register
+
+
+def shape_rule(*operators: OpOverload, when: Condition = late) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        SHAPE_RULES.update(dict.fromkeys(operators, Form(function, when)))
+        return function
+
+    return register

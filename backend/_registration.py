@@ -1,0 +1,50 @@
+"""The `latebind` entry point of torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from latebind import _pipeline
+from latebind._capture import dynamo
+from latebind._options import Options
+from latebind._torch_private.isolation import compile_isolated
+
+# Called as `_pipeline.compile_aten_graph` is.
+AtenCompiler = Callable[..., Any]
+
+
+class Backend:
+    """A Dynamo backend. Capture's hooks act on the frames compiled for an instance, and on no others."""
+
+    def __init__(self, compiler: AtenCompiler | None = None, options: Options | None = None) -> None:
+        self.__name__ = "latebind"
+        self._compiler = compiler
+        self._options = options
+
+    def __call__(
+        self,
+        graph: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        options: Mapping[str, object] | None = None,
+        mode: str | None = None,
+    ) -> Callable[..., Any]:
+        chosen = self._options or Options.parse(options, mode)
+        compiler = self._compiler or _pipeline.compile_aten_graph
+
+        def compile_graph(aten_graph: GraphModule, weights: Sequence[int]) -> Any:
+            return compiler(aten_graph, chosen, constant_inputs=tuple(weights) if chosen.freeze else ())
+
+        return dynamo.compile_dynamo_graph(graph, example_inputs, compile_graph, _pipeline.native_operators())
+
+
+def compile_afresh(model: Callable[..., Any], options: Options, compiler: AtenCompiler) -> Callable[..., Any]:
+    """Compile with dynamic shapes through `compiler`, apart from the user's own compilations."""
+    return compile_isolated(model, Backend(compiler, options))
+
+
+backend = Backend()
+dynamo.install(Backend)

@@ -1,0 +1,59 @@
+"""AOTAutograd: from Dynamo's graph to functional ATen graphs for inference, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._functorch import config
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from latebind._torch_private.gate import hooks_enabled
+
+
+def compile_through_aten(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[GraphModule, Sequence[int]], Any],
+    decompositions: Mapping[Any, Callable[..., Any]],
+    partition: Callable[..., tuple[GraphModule, GraphModule]],
+) -> Callable[..., Any]:
+    """`compile_graph` gets a graph and the positions of its weights, and returns a boxed callable."""
+
+    def compile_boxed(aten_graph: GraphModule, weights: Sequence[int] = ()) -> Any:
+        with hooks_enabled(False):
+            run = compile_graph(aten_graph, weights)
+        if not getattr(run, "_boxed_call", False):
+            run._boxed_call = True
+        return run
+
+    def inference(aten_graph: GraphModule, _: object) -> Any:
+        metadata = TracingContext.get().fw_metadata
+        assert metadata is not None
+        mutated = set(metadata.mutated_inp_runtime_indices)
+        mutated |= {i for i, info in enumerate(metadata.input_info) if info.mutates_data}
+        return compile_boxed(aten_graph, [i for i in metadata.static_input_indices if i not in mutated])
+
+    def forward(aten_graph: GraphModule, _: object) -> Any:
+        return compile_boxed(aten_graph)
+
+    def backward(aten_graph: GraphModule, _: object) -> Any:
+        # Dynamo shields the forward call itself, but backward may start inside any compiled function.
+        run: Any = torch.compiler.disable(compile_boxed(aten_graph))
+        run._boxed_call = True
+        return run
+
+    with config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+        return aot_module_simplified(
+            graph,
+            example_inputs,
+            fw_compiler=forward,  # type: ignore[arg-type]
+            bw_compiler=backward,  # type: ignore[arg-type]
+            inference_compiler=inference,  # type: ignore[arg-type]
+            partition_fn=partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )

@@ -1,0 +1,93 @@
+"""Taking a jagged nested tensor apart and putting it together again, differentiably."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
+
+from latebind._torch_private.symbols import Size
+
+Extreme = Literal["max_seqlen", "min_seqlen"]
+_EXTREMES: tuple[Extreme, ...] = ("max_seqlen", "min_seqlen")
+
+
+def is_jagged(value: object) -> bool:
+    return isinstance(value, NestedTensor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Jagged:
+    """How a jagged tensor divides its values into rows."""
+
+    offsets: Tensor
+    lengths: Tensor | None  # set where the rows leave holes between them
+    ragged_dim: int  # of the nested tensor, whose dimension 0 is the batch
+    cache: dict[str, Any]
+
+    @staticmethod
+    def of(tensor: Any) -> Jagged:
+        return Jagged(tensor._offsets, tensor._lengths, tensor._ragged_idx, tensor._metadata_cache)
+
+    def row_lengths(self) -> Tensor:
+        return self.offsets[1:] - self.offsets[:-1] if self.lengths is None else self.lengths
+
+    def note_measured(self, extreme: Extreme) -> None:
+        """Record that eager caches this length here, which changes the width of later padding.
+
+        The length itself cannot be cached: that would add a component to a tensor being traced.
+        """
+        self.cache[f"measured_{extreme}"] = True
+
+    def is_measured(self, extreme: Extreme) -> bool:
+        return self.cache.get(extreme) is not None or f"measured_{extreme}" in self.cache
+
+    def measure(self, extreme: Extreme) -> Size:
+        if (cached := self.cache.get(extreme)) is not None:
+            return cached.shape[0]
+        self.note_measured(extreme)
+        lengths = self.row_lengths()
+        length: Any = (lengths.max() if extreme == "max_seqlen" else lengths.min()).item()
+        torch._check(length >= 0)
+        return length
+
+    def wrap(self, values: Tensor) -> Tensor:
+        cache = dict(self.cache)
+        for extreme in _EXTREMES:
+            if self.is_measured(extreme) and cache.get(extreme) is None:
+                cache[extreme] = torch.zeros(self.measure(extreme), 0)
+        return _Wrap.apply(values, dataclasses.replace(self, cache=cache))
+
+
+def jagged_values(tensor: Tensor) -> Tensor:
+    return _Unwrap.apply(tensor)
+
+
+def _nested(values: Tensor, rows: Jagged) -> Tensor:
+    return NestedTensor(
+        values, rows.offsets, lengths=rows.lengths, _ragged_idx=rows.ragged_dim, _metadata_cache=rows.cache
+    )
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, rows: Jagged) -> Tensor:
+        return _nested(values.detach(), rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor, None]:
+        return grad._values, None
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Tensor:
+        ctx.rows = Jagged.of(tensor)
+        return tensor._values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _nested(grad.contiguous(), ctx.rows)
