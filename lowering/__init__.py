@@ -1,0 +1,1 @@
+"""The tensor IR, the rules that build it from ATen graphs, and the passes that optimise it."""

@@ -1,0 +1,327 @@
+"""Scalar expressions: what an operation computes for one element.
+
+Nodes are immutable and interned, so equal expressions are one object. Build them with the
+functions of `scalar`, which simplify as they go.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import torch
+
+from latebind.lowering import dtypes
+from latebind.lowering.dtypes import Number
+from latebind.lowering.errors import Location
+from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.values import Value
+
+ExprLike: TypeAlias = "Expr | Size | Number"
+
+
+class _Interned(type):
+    _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        # Floats are compared as text, which tells -0.0 from 0.0 and makes NaN equal itself.
+        key = (cls, *(repr(field) if isinstance(field, float) else field for field in fields))
+        node = _Interned._nodes.get(key)
+        if node is None:
+            node = _Interned._nodes[key] = super().__call__(*fields)
+        return node
+
+
+def _scalar() -> ModuleType:
+    from latebind.lowering import scalar  # which is built on this module
+
+    return scalar
+
+
+def _operator(name: str, reflected: bool = False) -> Any:
+    def method(self: Expr, other: ExprLike) -> Expr:
+        return _scalar().apply(name, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Expr(metaclass=_Interned):
+    """Operators build expressions, except `==` and `!=`, which compare nodes: use `scalar.eq`."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int64
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def own_sizes(self) -> tuple[Size, ...]:
+        return ()
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        """The loop variables that this depends on."""
+        return frozenset().union(*(child.free for child in self.children))
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((child.depth for child in self.children), default=0)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+
+    def __neg__(self) -> Expr:
+        return _scalar().apply("neg", self)
+
+    def __invert__(self) -> Expr:
+        return _scalar().apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value while compiling")
+
+
+node = dataclass(frozen=True, eq=False, repr=False)
+
+
+@node
+class Const(Expr):
+    value: Number
+    type: torch.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type
+
+
+@node
+class Var(Expr):
+    """A loop variable in [0, extent). Levels count from the outermost loop."""
+
+    level: int
+    extent: Size
+
+    @property
+    def own_sizes(self) -> tuple[Size, ...]:
+        return (self.extent,)
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        return frozenset([self])
+
+
+@node
+class Affine(Expr):
+    """`constant + sum(atom * coefficient)` in int64. With no terms, it is a size."""
+
+    terms: tuple[tuple[Expr, Size], ...]
+    constant: Size
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return tuple(atom for atom, _ in self.terms)
+
+    @property
+    def own_sizes(self) -> tuple[Size, ...]:
+        return (*(coefficient for _, coefficient in self.terms), self.constant)
+
+
+@node
+class Division(Expr):
+    """The quotient or remainder of a position, which is never negative, by a positive size."""
+
+    position: Expr
+    divisor: Size
+    remainder: bool
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.position,)
+
+    @property
+    def own_sizes(self) -> tuple[Size, ...]:
+        return (self.divisor,)
+
+
+@node
+class Load(Expr):
+    """An element, at indices that are in range. It has the computed dtype of its tensor."""
+
+    value: Value
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtypes.computed(self.value.dtype)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.indices
+
+
+@node
+class Apply(Expr):
+    """A pointwise function from `functions.FUNCTIONS`, which never fails."""
+
+    function: str
+    arguments: tuple[Expr, ...]
+    type: torch.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.arguments
+
+
+@node
+class Convert(Expr):
+    """A change of computed dtype or, for a narrow `target`, the rounding of storing and loading."""
+
+    operand: Expr
+    target: torch.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtypes.computed(self.target)
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.operand,)
+
+
+@node
+class Guard(Expr):
+    """A choice that evaluates only the side taken: the other neither loads nor fails."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.then.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.condition, self.then, self.otherwise)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A run-time error. Each `{}` in the message shows an integer."""
+
+    error: type[Exception]
+    message: str
+    location: Location | None
+
+
+@node
+class Index(Expr):
+    """A position from data, checked against `size`. The failure shows the position and the size."""
+
+    position: Expr
+    size: Size
+    wrap_negative: bool
+    failure: Failure
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.position,)
+
+    @property
+    def own_sizes(self) -> tuple[Size, ...]:
+        return (self.size,)
+
+
+@node
+class Require(Expr):
+    """`operand`, or a failure where the condition is false."""
+
+    condition: Expr
+    operand: Expr
+    failure: Failure
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.operand.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.condition, self.operand)
+
+
+@node
+class Reduce(Expr):
+    """Combines `body` over the values of `var` in [start, stop) that satisfy `where`."""
+
+    combine: str  # add, mul, maximum or minimum
+    var: Var
+    start: Expr
+    stop: Expr
+    where: Expr
+    body: Expr
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.body.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.start, self.stop, self.where, self.body)
+
+    @cached_property
+    def free(self) -> frozenset[Var]:
+        return self.start.free | self.stop.free | ((self.where.free | self.body.free) - {self.var})
+
+
+TRUE, FALSE = Const(True, torch.bool), Const(False, torch.bool)
+ORIGIN = Const(0, torch.int64)
+
+
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Each distinct node under `roots` once, children before parents."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend((child, False) for child in reversed(expr.children))
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    return [expr for expr in walk(roots) if isinstance(expr, Load)]
+
+
+def symbols(roots: Iterable[Expr]) -> set[Symbol]:
+    return {symbol for expr in walk(roots) for size in expr.own_sizes for symbol in size.free_symbols}
+
+
+def indices_of(shape: Iterable[Size]) -> tuple[Expr, ...]:
+    """The indices of the general element of a shape: one variable for each dimension that is not 1."""
+    indices: list[Expr] = []
+    for extent in shape:
+        level = sum(isinstance(index, Var) for index in indices)
+        indices.append(ORIGIN if extent == 1 else Var(level, extent))
+    return tuple(indices)
+
+
+def vars_of(shape: Iterable[Size]) -> tuple[Var, ...]:
+    return tuple(index for index in indices_of(shape) if isinstance(index, Var))

@@ -1,0 +1,86 @@
+"""Builds the call of an operator that runs in ATen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from latebind.lowering import dtypes, ir, scalar, sizes, traced_sizes
+from latebind.lowering.builder import Builder
+from latebind.lowering.rules.numbers import item
+from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.traced_sizes import TracedSizes
+from latebind.lowering.values import CPU, Value, dense_strides
+
+_NUMBER_DTYPES = (
+    (bool | torch.SymBool, torch.bool),
+    (int | torch.SymInt, torch.int64),
+    (float | torch.SymFloat, torch.float64),
+)
+
+
+def operand(b: Builder, value: Any, traced: Any) -> Any:
+    """An argument as ATen gets it: tensors lie in memory as they did while tracing."""
+    if isinstance(value, Size):
+        return scalar.lift(value)
+    if isinstance(value, Value) and value.dtype in dtypes.NAMES and isinstance(traced, torch.Tensor):
+        order = traced_sizes.traced_order(traced)
+        return value if order is None and value.strides is not None else b.dense(value, order)
+    return value
+
+
+def build(b: Builder, known: TracedSizes, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Any:
+    """Adds the fallback, and returns its results in the structure that they were traced in."""
+    tensors: list[Value] = []
+    symbols: list[Symbol] = []
+
+    def fresh(prefix: str) -> Size:
+        symbols.append(b.symbol(prefix=prefix))
+        return symbols[-1]
+
+    def extent(traced: int | torch.SymInt) -> Size:
+        size = known.size(traced)
+        if size is not None and size.free_symbols.isdisjoint(symbols):
+            return b.extent(size)
+        if size is None or not isinstance(size, Symbol):
+            known.bind(traced, size := fresh("u"))
+        return size
+
+    def result(traced: Any) -> Value | None:
+        if isinstance(traced, torch.Tensor):
+            shape, order = tuple(map(extent, traced.shape)), traced_sizes.traced_order(traced)
+            strides = tuple(fresh("s") for _ in shape) if order is None else dense_strides(shape, order)
+            tensors.append(Value(traced.dtype, shape, traced.device, strides))
+        elif dtype := next((dtype for kind, dtype in _NUMBER_DTYPES if isinstance(traced, kind)), None):
+            tensors.append(Value(dtype, (), CPU, ()))
+        else:
+            return None
+        return tensors[-1]
+
+    def number(value: Value | None, traced: Any) -> Any:
+        if value is None or isinstance(traced, torch.Tensor):
+            return value
+        read = item(b, value)
+        if isinstance(traced, torch.SymInt) and known.size(traced) is None:
+            known.bind(traced, sizes.size(read))
+        return read
+
+    traced = node.meta.get("val")
+    results = ir.map_leaves(result, traced)
+    target: Any = node.target
+    b.add(ir.Fallback([*tensors, *symbols], target, args, kwargs, reason, _is_impure(target, tensors)))
+    traced_leaves = ir.leaves(traced)
+    return ir.map_leaves(lambda value: number(value, next(traced_leaves)), results)
+
+
+def _is_impure(target: Any, results: list[Value]) -> bool:
+    """Whether the operator must run even if nothing reads its results."""
+    if not results or not isinstance(target, torch._ops.OpOverload):
+        return True
+    return target._schema.is_mutable or torch.Tag.nondeterministic_seeded in target.tags
+
+
+def name(target: Any) -> str:
+    return str(target) if isinstance(target, torch._ops.OperatorBase) else getattr(target, "__name__", "?")

@@ -1,0 +1,214 @@
+"""Walks an ATen graph and lowers each node by its rule, or as a fallback."""
+
+from __future__ import annotations
+
+import operator
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from latebind.lowering import dtypes, fallbacks, ir, sizes, traced_sizes
+from latebind.lowering.aliasing import Aliasing
+from latebind.lowering.builder import Builder
+from latebind.lowering.errors import Location, Unsupported
+from latebind.lowering.registry import RULES, Rule
+from latebind.lowering.rules import numbers
+from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.traced_sizes import TracedSizes
+from latebind.lowering.values import Value, dense_strides
+
+aten = torch.ops.aten
+Environment = ChainMap[fx.Node, Any]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A branch or a loop body. Calling it lowers it into the block being built."""
+
+    module: fx.GraphModule
+    importer: Importer
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        return self.importer.inline(self.module, arguments)
+
+
+@dataclass
+class Importer:
+    native_devices: frozenset[str]
+    b: Builder = field(default_factory=Builder)
+    traced: TracedSizes = field(default_factory=TracedSizes)
+    env: aten = torch.ops.aten
+Environment = field(default_factory=ChainMap)
+    constants: dict[Value, torch.Tensor] = field(default_factory=dict)
+    # Nodes that ran in ATen, and so have the layout and aliasing that ATen gave them.
+    in_aten: set[fx.Node] = field(default_factory=set)
+    # Placeholders of branches and loop bodies, which are not the caller's memory.
+    inlined_params: set[fx.Node] = field(default_factory=set)
+    # Counts that a backward graph both receives and computes again. Using the computed one lets
+    # its filter fuse.
+    received_counts: set[Symbol] = field(default_factory=set)
+    recomputed: ChainMap[Symbol, Symbol] = field(default_factory=ChainMap)
+
+    def inline(self, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        outer = self.env, self.traced.known, self.recomputed, self.b.location, self.b.device, self.b.traced
+        self.env, self.traced.known, self.recomputed = (scope.new_child() for scope in outer[:3])
+        try:
+            for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
+                self.inlined_params.add(node)
+                self.env[node] = self.conform(argument, node.meta.get("val"))
+            for node in module.graph.nodes:
+                if node.op in ("get_attr", "call_function"):
+                    self.run(node)
+            return list(ir.leaves(self.fetch(module.graph.output_node().args[0])))
+        finally:
+            self.env, self.traced.known, self.recomputed, self.b.location, self.b.device, self.b.traced = outer
+
+    def run(self, node: fx.Node) -> None:
+        if node.op == "get_attr":
+            self.env[node] = self._attribute(node)
+            return
+        self.enter(node)
+        if node.target is aten.as_strided.default:
+            return Aliasing(self).as_strided(node)
+        if node.target in (aten.sym_stride.int, aten.sym_storage_offset.default):
+            return Aliasing(self).layout_question(node)
+        args, kwargs = self.fetch(node.args), self.fetch(node.kwargs)
+        if node.target is operator.getitem:
+            self.env[node] = args[0][args[1]]
+            if node.args[0] in self.in_aten:
+                self.in_aten.add(node)
+            return
+        try:
+            with self.b.attempt():
+                result = self._lower(node, args, kwargs)
+        except Unsupported as refusal:
+            self.fall_back(node, str(refusal))
+        else:
+            self.env[node] = self.conform(result, node.meta.get("val"))
+
+    def enter(self, node: fx.Node) -> None:
+        """Tells the builder which operator it is building."""
+        b = self.b
+        b.location = Location.from_stack_trace(node.meta.get("stack_trace")) or b.location
+        b.traced = node.meta.get("val")
+        tensors = [leaf for leaf in ir.leaves(b.traced) if isinstance(leaf, torch.Tensor)] or _traced_inputs(node)
+        b.device = tensors[0].device if tensors else b.device
+
+    def fall_back(self, node: fx.Node, reason: str) -> None:
+        def prepared(argument: fx.Node) -> Any:
+            value = self.fetch(argument)
+            if isinstance(value, Subgraph):
+                return value.module
+            return fallbacks.operand(self.b, value, argument.meta.get("val"))
+
+        args, kwargs = fx.map_arg(node.args, prepared), fx.map_arg(node.kwargs, prepared)
+        self.env[node] = fallbacks.build(self.b, self.traced, node, args, kwargs, reason)
+        self.in_aten.add(node)
+
+    def is_native(self, tensor: torch.Tensor | Value, any_dtype: bool = False) -> bool:
+        return tensor.device.type in self.native_devices and (any_dtype or tensor.dtype in dtypes.NAMES)
+
+    def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if node.target in numbers.FUNCTIONS:
+            return numbers.FUNCTIONS[node.target](self.b, *args, **kwargs)
+        rule = _rule_for(node.target)
+        if rule is None:
+            raise Unsupported("it has no rule")
+        results = [leaf for leaf in ir.leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+        for tensor in (*_traced_inputs(node), *results):
+            if not self.is_native(tensor, rule.any_dtype):
+                raise Unsupported(f"it has a {dtypes.name(tensor.dtype)} tensor on {tensor.device.type}")
+            if tensor.is_conj() or tensor.is_neg():
+                raise Unsupported("it has a lazily conjugated or negated tensor")
+        if any(isinstance(leaf, complex) for leaf in ir.leaves([args, kwargs])):
+            raise Unsupported("it has a complex number")
+        if isinstance(node.target, torch._ops.OpOverload):
+            return rule.lower(self.b, *_in_schema_order(node.target, args, kwargs))
+        return rule.lower(self.b, *args, **kwargs)
+
+    def _attribute(self, node: fx.Node) -> Any:
+        held = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        if isinstance(held, fx.GraphModule):
+            return Subgraph(held, self)
+        if not isinstance(held, torch.Tensor):
+            return held
+        shape = tuple(map(sizes.size, held.shape))
+        value = Value(held.dtype, shape, held.device, dense_strides(shape), frozen=True)
+        self.constants[value] = held
+        return value
+
+    def fetch(self, argument: Any) -> Any:
+        """An argument of a node, with our values in place of the nodes inside it."""
+        return ir.map_leaves(
+            lambda leaf: ir.map_leaves(self._current, self.env[leaf]) if isinstance(leaf, fx.Node) else leaf,
+            argument,
+        )
+
+    def _current(self, value: Any) -> Any:
+        if isinstance(value, Size):
+            size = sizes.size(value.xreplace(self.recomputed)) if self.recomputed else value
+            return int(size) if size.is_Integer else size
+        if isinstance(value, Value) and self.recomputed:
+            return self._relabelled(value, [sizes.size(self._current(extent)) for extent in value.shape])
+        return value
+
+    def conform(self, ours: Any, traced: Any) -> Any:
+        """Gives a result the shape that was traced for it, checking at run time that it has it.
+
+        Tracing knows of equalities that rules do not, and with one name for each size, later rules
+        see them too. Where the traced size is new, it takes ours.
+        """
+        if isinstance(ours, list | tuple) and isinstance(traced, list | tuple):
+            return [self.conform(a, b) for a, b in zip(ours, traced, strict=True)]
+        if isinstance(traced, torch.SymInt) and isinstance(ours, Size | int) and self.traced.size(traced) is None:
+            self.traced.bind(traced, sizes.size(ours))
+        if not (isinstance(ours, Value) and isinstance(traced, torch.Tensor)):
+            return ours
+        if (ours.dtype, ours.rank) != (traced.dtype, traced.dim()):
+            raise AssertionError(f"a rule made {ours} where tracing made {traced}, at {self.b.location}")
+        pairs = zip(ours.shape, traced.shape, strict=True)
+        return self._relabelled(ours, [self._agreed_extent(extent, expected) for extent, expected in pairs])
+
+    def _agreed_extent(self, extent: Size, traced: int | torch.SymInt) -> Size:
+        expected = self.traced.size(traced)
+        if expected is None:
+            self.traced.bind(traced, extent)
+            return self.b.extent(extent)
+        expected = sizes.size(self._current(expected))
+        if expected == extent:
+            return self.b.extent(extent)
+        self.b.check_equal(extent, expected, "a dimension has size {}, but the program needs it to be {}")
+        if expected in self.received_counts and isinstance(extent, Symbol) and extent.upper is not None:
+            self.recomputed[expected] = extent
+            return extent
+        return self.b.extent(expected)
+
+    def _relabelled(self, value: Value, shape: Sequence[Size]) -> Value:
+        if tuple(shape) == value.shape:
+            return value
+        if not self.is_native(value):
+            return self.b.view(value, shape, value.strides or (), sizes.ZERO)
+        outer, self.b.device = self.b.device, value.device
+        relabelled = self.b.map(shape, value.dtype, lambda i: value[i])
+        self.b.device = outer
+        return relabelled
+
+
+def _rule_for(target: Any) -> Rule | None:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return RULES.get(f"{target.namespace}::{target.name()}")
+    return RULES.get(target.name()) if isinstance(target, torch._ops.OpOverload) else None
+
+
+def _traced_inputs(node: fx.Node) -> list[torch.Tensor]:
+    traced = ir.leaves([argument.meta.get("val") for argument in node.all_input_nodes])
+    return [leaf for leaf in traced if isinstance(leaf, torch.Tensor)]
+
+
+def _in_schema_order(op: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]

@@ -1,0 +1,53 @@
+"""The table of lowering rules.
+
+A rule takes the builder and then the operator's arguments in schema order, defaults filled in.
+Tensors arrive as `Value`, symbolic integers as sizes, symbolic floats and bools as expressions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Callable[..., Any]
+    any_dtype: bool  # also sees tensors that expressions cannot compute with, such as complex ones
+
+
+RULES: dict[str, Rule] = {}
+
+
+def lowers(names: str, any_dtype: bool = False) -> Callable[[F], F]:
+    """Registers a rule for overloads such as "add.Tensor relu torchvision::nms".
+
+    Names are text so that a rule needs neither its library imported nor every release to have it.
+    """
+
+    def register(rule: F) -> F:
+        for name in names.split():
+            qualified = name if "::" in name else f"aten::{name}"
+            if qualified in RULES:
+                raise ValueError(f"two rules for {qualified}")
+            RULES[qualified] = Rule(rule, any_dtype)
+        return rule
+
+    return register
+
+
+def native_operators() -> frozenset[torch._ops.OpOverload]:
+    """The operators that have a rule, among those that are loaded."""
+    found = []
+    for qualified in RULES:
+        namespace, _, name = qualified.partition("::")
+        packet, _, overload = name.partition(".")
+        found.append(
+            getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+        )
+    return frozenset(op for op in found if isinstance(op, torch._ops.OpOverload))

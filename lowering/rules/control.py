@@ -1,0 +1,99 @@
+"""`torch.cond` and `torch.while_loop`, as regions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from latebind.lowering import ir, scalar, sizes
+from latebind.lowering.builder import Builder
+from latebind.lowering.expr import Const, Expr
+from latebind.lowering.registry import lowers
+from latebind.lowering.rules.numbers import item
+from latebind.lowering.sizes import Size
+from latebind.lowering.values import Value
+
+Subgraph = Callable[[Sequence[Any]], list[Any]]
+
+
+def _truth(b: Builder, condition: Any) -> Expr:
+    return scalar.cast(item(b, condition) if isinstance(condition, Value) else condition, torch.bool)
+
+
+def _owned(b: Builder, value: Any) -> Any:
+    """What a region may hand on: an integer, or a contiguous tensor that shares no memory."""
+    if isinstance(value, Value):
+        return b.copy(value)
+    return None if value is None else scalar.cast(value, torch.int64)
+
+
+@lowers("higher_order::cond")
+def cond(
+    b: Builder, condition: Any, then: Subgraph, otherwise: Subgraph, operands: Sequence[Any]
+) -> list[Any]:
+    test = _truth(b, condition)
+    if isinstance(test, Const):
+        return (then if test.value else otherwise)(operands)
+    blocks, outputs = [], []
+    for branch in (then, otherwise):
+        with b.region() as block:
+            outputs.append([_owned(b, value) for value in branch(operands)])
+        blocks.append(block)
+    results: list[ir.Definition] = []
+    yielded: list[tuple[ir.Operand, ir.Operand]] = []
+
+    def merged(result: Any, first: ir.Operand, second: ir.Operand) -> Any:
+        results.append(result)
+        yielded.append((first, second))
+        return result
+
+    def merged_extent(first: Size, second: Size) -> Size:
+        return first if first == second else merged(b.symbol(), scalar.lift(first), scalar.lift(second))
+
+    values = []
+    for first, second in zip(*outputs, strict=True):
+        if isinstance(first, Value):
+            shape = [merged_extent(*pair) for pair in zip(first.shape, second.shape, strict=True)]
+            result = b.value(shape, first.dtype)
+            result.device = first.device
+            values.append(merged(result, first, second))
+        else:
+            values.append(None if first is None else merged(b.symbol(lower=None), first, second))
+    for side, block in enumerate(blocks):
+        block.ops.append(ir.Yield([], [pair[side] for pair in yielded]))
+    b.add(ir.If(results, test, *blocks))
+    return values
+
+
+@lowers("higher_order::while_loop")
+def while_loop(
+    b: Builder, more: Subgraph, step: Subgraph, carried: Sequence[Any], fixed: Sequence[Any]
+) -> list[Any]:
+    def like_carried() -> list[Any]:
+        return [
+            Value(x.dtype, x.shape, x.device, b.value(x.shape, x.dtype).strides)
+            if isinstance(x, Value)
+            else b.symbol(lower=None)
+            for x in carried
+        ]
+
+    def goes_on(state: Sequence[Any]) -> Expr:
+        return _truth(b, more([*state, *fixed])[0])
+
+    def next_state(old: Any, new: Any) -> Any:
+        if not isinstance(old, Value):
+            return sizes.size(new)
+        for before, after in zip(old.shape, new.shape, strict=True):
+            b.check_equal(before, after, "a tensor that a loop carries changed from size {} to {}")
+        return b.map(old.shape, old.dtype, lambda i: new[i])
+
+    # The first test reads copies, since the loop consumes the tensors that it starts from.
+    first_test = b.copy(b.full((), torch.bool, goes_on(carried)))[()]
+    initial, params = [_owned(b, x) for x in carried], like_carried()
+    with b.region(params) as body:
+        state = [next_state(*pair) for pair in zip(params, step([*params, *fixed]), strict=True)]
+        again = b.copy(b.full((), torch.bool, goes_on(state)))[()]
+        b.add(ir.Yield([], [*(_owned(b, x) for x in state), again]))
+    return b.add(ir.Loop(like_carried(), first_test, initial, body)).results

@@ -1,0 +1,67 @@
+"""Tensors made from sizes and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from latebind.lowering import dtypes, scalar, sizes
+from latebind.lowering.builder import Builder
+from latebind.lowering.registry import lowers
+from latebind.lowering.rules.common import check_allocatable
+from latebind.lowering.sizes import SizeLike
+from latebind.lowering.values import Value
+
+
+@lowers("full")
+def full(b: Builder, shape: Sequence[SizeLike], fill: Any, *_: Any) -> Value:
+    extents = [b.extent(extent) for extent in shape]
+    check_allocatable(b, extents, b.dtype)
+    return b.full(extents, b.dtype, fill[()] if isinstance(fill, Value) else fill)
+
+
+lowers("zeros empty.memory_format empty_strided empty_permuted")(lambda b, shape, *_: full(b, shape, 0))
+lowers("ones")(lambda b, shape, *_: full(b, shape, 1))
+lowers("new_zeros new_empty new_empty_strided")(lambda b, _x, shape, *_: full(b, shape, 0))
+lowers("new_ones")(lambda b, _x, shape, *_: full(b, shape, 1))
+lowers("new_full")(lambda b, _x, shape, fill, *_: full(b, shape, fill))
+lowers("zeros_like empty_like zero")(lambda b, x, *_: b.full(x.shape, b.dtype, 0))
+lowers("ones_like")(lambda b, x, *_: b.full(x.shape, b.dtype, 1))
+lowers("full_like fill.Scalar fill.Tensor")(lambda b, x, fill, *_: full(b, x.shape, fill))
+lowers("scalar_tensor")(lambda b, fill, *_: full(b, (), fill))
+
+
+@lowers("arange.start_step")
+def arange(b: Builder, start: Any, stop: Any, step: Any, *_: Any) -> Value:
+    exact = all(scalar.lift(number).dtype == torch.int64 for number in (start, stop, step))
+    first, last, stride = (
+        scalar.cast(n, torch.int64 if exact else torch.float64) for n in (start, stop, step)
+    )
+    ordered = ((stride > 0) & (first <= last)) | ((stride < 0) & (first >= last))
+    b.check(ordered, "arange needs a step that is not zero and leads from its start to its end")
+    if exact and sizes.at_most(1, step):
+        length = sizes.ceil_div(stop - start, step)
+    elif exact:
+        length = b.define(-scalar.apply("floor_div", first - last, stride))
+    else:
+        length = b.define(scalar.apply("ceil", (last - first) / stride))
+    shape = [b.extent(length)]
+    check_allocatable(b, shape, b.dtype)
+    if not exact and dtypes.is_integer(b.dtype):
+        first, stride = scalar.cast(first, torch.int64), scalar.cast(stride, torch.int64)
+    return b.map(shape, b.dtype, lambda i: first + scalar.cast(i[0], first.dtype) * stride)
+
+
+lowers("arange")(lambda b, stop, *_: arange(b, 0, stop, 1))
+lowers("arange.start")(lambda b, start, stop, *_: arange(b, start, stop, 1))
+lowers("prims::iota")(lambda b, length, start, step, *_: arange(b, start, start + length * step, step))
+
+
+@lowers("eye.m")
+def eye(b: Builder, rows: SizeLike, columns: SizeLike, *_: Any) -> Value:
+    return b.map([b.extent(rows), b.extent(columns)], b.dtype, lambda i: scalar.eq(*i))
+
+
+lowers("eye")(lambda b, rows, *_: eye(b, rows, rows))

@@ -1,0 +1,88 @@
+"""Concatenation, constant padding and triangles: tensors whose parts come from different places."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from latebind.lowering import scalar, sizes
+from latebind.lowering.builder import Builder, Indices
+from latebind.lowering.expr import TRUE, Expr
+from latebind.lowering.registry import lowers
+from latebind.lowering.rules.common import axis, replaced
+from latebind.lowering.rules.views import unsqueeze
+from latebind.lowering.sizes import Size, SizeLike
+from latebind.lowering.values import Value
+
+# Up to this many pieces are chosen between for each element, which lets the result fuse onward.
+_MOST_CHOSEN = 4
+
+
+@lowers("cat")
+def cat(b: Builder, tensors: Sequence[Value], dim: int) -> Value:
+    rank = b.traced.dim()
+    dim = axis(dim, rank)
+    for skipped in (x for x in tensors if x.rank != rank):  # Eager skips tensors of shape (0,).
+        b.check_equal(skipped.numel, 0, "cat got a tensor of another rank with {} elements")
+    pieces = [x for x in tensors if x.rank == rank]
+    for piece in pieces[1:]:
+        for own, first in zip(replaced(piece.shape, dim), replaced(pieces[0].shape, dim), strict=True):
+            b.check_equal(own, first, "cat got sizes {} and {} in a dimension that it does not join")
+    pieces = [x for x in pieces if x.shape[dim] != 0] or pieces[:1]
+    starts = list(itertools.accumulate((x.shape[dim] for x in pieces), initial=sizes.ZERO))
+    shape = replaced(pieces[0].shape, dim, starts[-1])
+    if len(pieces) > _MOST_CHOSEN:
+        result = b.empty(shape, b.dtype)
+        for piece, start in zip(pieces, starts, strict=False):
+            result = _write_piece(b, result, piece, dim, start)
+        return result
+
+    def element(i: Indices) -> Expr:
+        pairs = zip(pieces, starts, strict=False)
+        *choices, chosen = (scalar.cast(x[replaced(i, dim, i[dim] - start)], b.dtype) for x, start in pairs)
+        for choice, end in reversed(list(zip(choices, starts[1:], strict=False))):
+            chosen = scalar.guard(i[dim] < end, choice, chosen)
+        return chosen
+
+    return b.map(shape, b.dtype, element)
+
+
+def _write_piece(b: Builder, result: Value, piece: Value, dim: int, start: Size) -> Value:
+    domain = replaced(result.shape, dim, piece.shape[dim])
+    return b.scatter(result, domain, lambda i: (replaced(i, dim, i[dim] + start), piece[i]), unique=True)
+
+
+@lowers("stack")
+def stack(b: Builder, tensors: Sequence[Value], dim: int) -> Value:
+    return cat(b, [unsqueeze(b, x, dim) for x in tensors], dim)
+
+
+@lowers("constant_pad_nd")
+def constant_pad(b: Builder, x: Value, padding: Sequence[SizeLike], fill: Any) -> Value:
+    amounts = [*padding, *[0] * (2 * x.rank - len(padding))]
+    before, after = amounts[-2::-2], amounts[::-2]
+    shape = []
+    for extent, left, right in zip(x.shape, before, after, strict=True):
+        kept = extent + sizes.minimum(left, 0) + sizes.minimum(right, 0)
+        b.check(scalar.lift(kept) >= 0, "negative padding removes more than the size {}", extent)
+        shape.append(b.extent(extent + left + right))
+
+    def element(i: Indices) -> Expr:
+        source = [index - left for index, left in zip(i, before, strict=True)]
+        inside: Expr = TRUE
+        for position, extent, left, right in zip(source, x.shape, before, after, strict=True):
+            inside &= (TRUE if left == 0 else position >= 0) & (TRUE if right == 0 else position < extent)
+        return scalar.guard(inside, x[source], scalar.cast(fill, x.dtype))
+
+    return b.map(shape, x.dtype, element)
+
+
+@lowers("tril")
+def tril(b: Builder, x: Value, diagonal: SizeLike) -> Value:
+    return b.map(x.shape, x.dtype, lambda i: scalar.where(i[-1] - i[-2] <= diagonal, x[i], 0))
+
+
+@lowers("triu")
+def triu(b: Builder, x: Value, diagonal: SizeLike) -> Value:
+    return b.map(x.shape, x.dtype, lambda i: scalar.where(i[-1] - i[-2] >= diagonal, x[i], 0))

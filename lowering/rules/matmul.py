@@ -1,0 +1,72 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from latebind.lowering import dtypes, scalar, sizes
+from latebind.lowering.builder import Builder, Indices
+from latebind.lowering.expr import Expr, Load
+from latebind.lowering.registry import lowers
+from latebind.lowering.rules.common import broadcast_element, check_broadcasts_to, converted, reshape
+from latebind.lowering.values import Value
+
+
+def is_frozen(x: Value) -> bool:
+    return x.formula.value.frozen if isinstance(x.formula, Load) else x.frozen
+
+
+def batched_product(b: Builder, left: Value, right: Value, bias: Value | None = None) -> Value:
+    """[B, M, K] by [B, K, N], plus a bias of [N], in the dtype that the operands compute in."""
+    b.check_equal(left.shape[0], right.shape[0], "cannot multiply batches of {} and {} matrices")
+    b.check_equal(left.shape[2], right.shape[1], "cannot multiply a matrix of {} columns by one of {} rows")
+    shape, inner, wide = (*left.shape[:2], right.shape[2]), left.shape[2], dtypes.computed(left.dtype)
+    frozen = is_frozen(right) and (bias is None or is_frozen(bias)) and right.dtype == wide
+    # With one column or one term, there is nothing for a library to reuse, and a loop can fuse.
+    if not wide.is_floating_point or (sizes.ONE in (inner, shape[2]) and not frozen):
+
+        def element(i: Indices) -> Expr:
+            dot = scalar.reduce("add", inner, lambda k: left[i[0], i[1], k] * right[i[0], k, i[2]])
+            return dot if bias is None else dot + bias[i[2]]
+
+        return b.map(shape, wide, element)
+    return b.call(
+        "matmul",
+        [b.value(shape, wide)],
+        left=converted(b, left, wide),
+        right=converted(b, right, wide),
+        bias=None if bias is None else b.dense(converted(b, bias, wide)),
+        frozen=frozen,
+    )[0]
+
+
+def _product(b: Builder, left: Value, right: Value, bias: Value | None = None) -> Value:
+    """The product of vectors, matrices or batches of matrices, as in `torch.matmul`."""
+    left_batch = reshape(b, left, [*[1] * (3 - left.rank), *left.shape])
+    right_batch = reshape(b, right, [1, *right.shape, 1][:3] if right.rank < 3 else right.shape)
+    result = batched_product(b, left_batch, right_batch, bias)
+    return reshape(b, result, [*left.shape[:-1], *right.shape[-1:][: right.rank - 1]])
+
+
+@lowers("mm bmm mv dot vdot")
+def product(b: Builder, left: Value, right: Value) -> Value:
+    return converted(b, _product(b, left, right), b.dtype)
+
+
+@lowers("addmm baddbmm addmv")
+def product_plus(b: Builder, x: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
+    if beta == 1 and alpha == 1 and right.rank > 1 and x.shape == right.shape[-1:]:
+        return converted(b, _product(b, left, right, x), b.dtype)
+    result = _product(b, left, right)
+    check_broadcasts_to(b, x, result.shape)
+
+    def element(i: Indices) -> Expr:
+        scaled = result[i] * scalar.cast(alpha, result.dtype)
+        # With a beta of 0, NaN in `x` does not spread.
+        return (
+            scaled
+            if beta == 0
+            else scaled + broadcast_element(x, i, result.shape) * scalar.cast(beta, result.dtype)
+        )
+
+    return b.map(result.shape, b.dtype, element)

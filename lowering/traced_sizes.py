@@ -1,0 +1,90 @@
+"""Translates the sizes that PyTorch traced into ours."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from latebind.lowering import sizes
+from latebind.lowering.sizes import Size
+from latebind.lowering.values import dense_order
+
+_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": sizes.floor_div,
+    "CleanDiv": sizes.floor_div,
+    "Mod": sizes.mod,
+    "PythonMod": sizes.mod,
+    "Min": sizes.minimum,
+    "Max": sizes.maximum,
+}
+
+
+def formula(traced: int | torch.SymInt) -> sympy.Expr:
+    return traced.node.expr if isinstance(traced, torch.SymInt) else sympy.Integer(traced)
+
+
+def is_data_dependent(traced: int | torch.SymInt) -> bool:
+    return isinstance(traced, torch.SymInt) and not traced.node.has_hint()
+
+
+def guarded_minimum(traced: int | torch.SymInt) -> int | None:
+    """A lower bound that the tracer's guards enforce for an input's size."""
+    if not isinstance(traced, torch.SymInt):
+        return traced
+    known = None if is_data_dependent(traced) else traced.node.shape_env.var_to_range.get(formula(traced))
+    return (
+        min(int(known.lower), 2)
+        if known is not None and known.lower.is_Integer and known.lower >= 0
+        else None
+    )
+
+
+def _stride_formula(traced: int | torch.SymInt) -> sympy.Expr:
+    # PyTorch writes a stride with max(1, size), which differs only when there is no element to reach.
+    def is_floor(part: sympy.Expr) -> bool:
+        return type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args
+
+    return formula(traced).replace(is_floor, lambda part: next(arg for arg in part.args if arg != 1))
+
+
+def traced_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """The order of a dense tensor's dimensions in memory, or None if it has gaps or overlaps."""
+    shape = [sympy.expand(_stride_formula(extent)) for extent in tensor.shape]
+    return dense_order(shape, [sympy.expand(_stride_formula(stride)) for stride in tensor.stride()])
+
+
+class TracedSizes:
+    def __init__(self) -> None:
+        self.known: ChainMap[sympy.Expr, Size] = ChainMap()
+
+    def bind(self, traced: int | torch.SymInt, size: Size) -> None:
+        self.known[formula(traced)] = size
+
+    def size(self, traced: int | torch.SymInt) -> Size | None:
+        """Our size for a traced one, or None if it holds something that is not bound yet."""
+        return self._convert(formula(traced))
+
+    def stride(self, traced: int | torch.SymInt) -> Size | None:
+        return self._convert(_stride_formula(traced))
+
+    def _convert(self, traced: sympy.Expr) -> Size | None:
+        if traced in self.known:
+            return self.known[traced]
+        if traced.is_Integer:
+            return traced
+        kind = type(traced).__name__
+        parts: Sequence[Any] = traced.args
+        if kind in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
+            kind, parts = "Mul", [parts[0]] * int(parts[1])
+        if kind not in _FUNCTIONS:
+            return None
+        converted = [self._convert(part) for part in parts]
+        return None if None in converted else sizes.size(functools.reduce(_FUNCTIONS[kind], converted))
