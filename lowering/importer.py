@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from latebind.lowering import dtypes, fallbacks, ir, sizes, traced_sizes
+from latebind.lowering import dtypes, fallbacks, ir, sizes
 from latebind.lowering.aliasing import Aliasing
 from latebind.lowering.builder import Builder
 from latebind.lowering.errors import Location, Unsupported
@@ -41,8 +41,7 @@ class Importer:
     native_devices: frozenset[str]
     b: Builder = field(default_factory=Builder)
     traced: TracedSizes = field(default_factory=TracedSizes)
-    env: aten = torch.ops.aten
-Environment = field(default_factory=ChainMap)
+    env: Environment = field(default_factory=ChainMap)
     constants: dict[Value, torch.Tensor] = field(default_factory=dict)
     # Nodes that ran in ATen, and so have the layout and aliasing that ATen gave them.
     in_aten: set[fx.Node] = field(default_factory=set)
@@ -65,7 +64,9 @@ Environment = field(default_factory=ChainMap)
                     self.run(node)
             return list(ir.leaves(self.fetch(module.graph.output_node().args[0])))
         finally:
-            self.env, self.traced.known, self.recomputed, self.b.location, self.b.device, self.b.traced = outer
+            self.env, self.traced.known, self.recomputed, self.b.location, self.b.device, self.b.traced = (
+                outer
+            )
 
     def run(self, node: fx.Node) -> None:
         if node.op == "get_attr":
@@ -95,7 +96,9 @@ Environment = field(default_factory=ChainMap)
         b = self.b
         b.location = Location.from_stack_trace(node.meta.get("stack_trace")) or b.location
         b.traced = node.meta.get("val")
-        tensors = [leaf for leaf in ir.leaves(b.traced) if isinstance(leaf, torch.Tensor)] or _traced_inputs(node)
+        tensors = [leaf for leaf in ir.leaves(b.traced) if isinstance(leaf, torch.Tensor)] or _traced_inputs(
+            node
+        )
         b.device = tensors[0].device if tensors else b.device
 
     def fall_back(self, node: fx.Node, reason: str) -> None:
@@ -164,7 +167,11 @@ Environment = field(default_factory=ChainMap)
         """
         if isinstance(ours, list | tuple) and isinstance(traced, list | tuple):
             return [self.conform(a, b) for a, b in zip(ours, traced, strict=True)]
-        if isinstance(traced, torch.SymInt) and isinstance(ours, Size | int) and self.traced.size(traced) is None:
+        if (
+            isinstance(traced, torch.SymInt)
+            and isinstance(ours, Size | int)
+            and self.traced.size(traced) is None
+        ):
             self.traced.bind(traced, sizes.size(ours))
         if not (isinstance(ours, Value) and isinstance(traced, torch.Tensor)):
             return ours
