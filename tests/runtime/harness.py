@@ -1,6 +1,7 @@
 """Builds C++ against the runtime's headers and calls it on tensors."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -8,9 +9,12 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+
+from latebind.runtime_ext.libraries import blas_path, xnnpack_path
 
 RUNTIME = Path(__file__).parents[2] / "runtime_ext"
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fwrapv", "-fno-math-errno", "-ffp-contract=off", "-Wall", "-Werror"]
@@ -26,6 +30,11 @@ CPP_TYPES = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
+FLOATS = [torch.float32, torch.float64]
+WEIGHT_CACHE = """
+extern "C" WeightCache* new_cache() { return new WeightCache; }
+extern "C" void delete_cache(WeightCache* cache) { delete cache; }
+"""
 
 
 @functools.cache
@@ -85,3 +94,49 @@ def fenced(tensor: torch.Tensor) -> torch.Tensor:
     assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     flat.copy_(tensor.detach().as_strided((span,), (1,)))
     return flat.as_strided(tensor.shape, tensor.stride())
+
+
+class Kernels:
+    """Entry points built on ``host.h``. ``source`` defines the macro ``ENTRY(T)`` for each dtype."""
+
+    def __init__(
+        self, source: str, kernels: tuple[str, ...], dtypes: Iterable[torch.dtype], libraries: bool = True
+    ) -> None:
+        entries = "\n".join(f"ENTRY({CPP_TYPES[dtype]})" for dtype in dtypes)
+        self.library = build(f'#include "host.h"\n{source}\n{entries}', kernels)
+        if libraries:
+            xnnpack = ctypes.CDLL(str(xnnpack_path()), os.RTLD_LOCAL | os.RTLD_DEEPBIND)
+            blas = ctypes.CDLL(str(blas_path()), os.RTLD_LOCAL | os.RTLD_NOLOAD)
+            self.library.set_libraries(ctypes.c_void_p(xnnpack._handle), ctypes.c_void_p(blas._handle))
+
+    def call(self, name: str, dtype: torch.dtype, *arguments: object, threads: int = 3) -> None:
+        function = self.library[f"{name}_{CPP_TYPES[dtype]}"]
+        function.restype = ctypes.c_char_p
+        self.library.set_threads(argument(threads))
+        if message := function(*map(argument, arguments)):
+            raise RuntimeError(message.decode())
+
+    @contextlib.contextmanager
+    def weight_cache(self) -> Iterator[ctypes.c_void_p]:
+        """For sources that include ``WEIGHT_CACHE``."""
+        self.library.new_cache.restype = ctypes.c_void_p
+        cache = ctypes.c_void_p(self.library.new_cache())
+        yield cache
+        self.library.delete_cache(cache)
+
+
+def integers(*shape: int, dtype: torch.dtype) -> torch.Tensor:
+    """Small whole numbers, whose sums of products are exact in any order."""
+    return torch.randint(-8, 9, shape, dtype=dtype)
+
+
+def blank(*shape: int, dtype: torch.dtype) -> torch.Tensor:
+    """A fenced result, filled with NaN so that an element left unwritten shows."""
+    return fenced(torch.full(shape, torch.nan, dtype=dtype))
+
+
+def assert_near(actual: torch.Tensor, exact: torch.Tensor) -> None:
+    """Within a few roundings of the largest value of a float64 or complex128 reference."""
+    scale = exact.nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0
+    tolerance = 16 * torch.finfo(actual.dtype).eps * max(scale, 1)
+    torch.testing.assert_close(actual.to(exact.dtype), exact, rtol=0, atol=tolerance, equal_nan=True)

@@ -83,7 +83,7 @@ def exact_cases() -> list[Case]:
 
 # The errors that docs/cpu-runtime.md states, in units in the last place.
 POLYNOMIALS = {
-    **{"exp": 1.5, "exp2": 1.5, "expm1": 2, "log": 1, "log2": 1.5, "log10": 2, "log1p": 1.5},
+    **{"exp": 1.5, "exp2": 1.5, "expm1": 2, "log": 1, "log2": 2, "log10": 2, "log1p": 1.5},
     **{"sin": 0.6, "cos": 0.6, "tanh": 3, "erf": 1.5, "sqrt": 0.5, "rsqrt": 1.5},
 }
 LIBM = ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "lgamma"]

@@ -1,16 +1,15 @@
 // Where a library kernel keeps what it derives from constant weights.
 #pragma once
 
-#include <pthread.h>
-
-#include "latebind/core.h"
+#include "latebind/heap.h"
+#include "latebind/lock.h"
 
 namespace lb {
 
 // One per call site, in the program's instance. Any number of threads may use it at once.
 class WeightCache {
  public:
-  struct Entry {
+  struct Entry : OnHeap {
     virtual ~Entry() = default;
     int users = 1;
   };
@@ -48,16 +47,6 @@ class WeightCache {
     return Use<E>(static_cast<E*>(entry_));
   }
 
-  class Lock {
-   public:
-    explicit Lock(pthread_mutex_t& mutex) : mutex_(mutex) { pthread_mutex_lock(&mutex_); }
-    Lock(const Lock&) = delete;
-    ~Lock() { pthread_mutex_unlock(&mutex_); }
-
-   private:
-    pthread_mutex_t& mutex_;
-  };
-
  private:
   template <class E>
   static inline char kKind;  // its address tells the types of entries apart
@@ -66,7 +55,7 @@ class WeightCache {
     if (entry && __atomic_sub_fetch(&entry->users, 1, __ATOMIC_ACQ_REL) == 0) delete entry;
   }
 
-  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  Mutex mutex_;
   Entry* entry_ = nullptr;
   const char* kind_ = nullptr;
   char key_[256];

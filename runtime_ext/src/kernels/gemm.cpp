@@ -1,0 +1,296 @@
+// Two register-blocked kernels. The outer-product kernel broadcasts a from where it lies and reads rows of b
+// as vectors, from packed panels if b is large. The dot-product kernel reads both along k and packs nothing.
+#include "latebind/gemm.h"
+
+#include "latebind/simd/tile.h"
+
+namespace lb::gemm {
+namespace {
+
+using native::kGroup;
+using native::kWidth;
+using native::Register;
+
+// A tile's sums fill three quarters of the registers.
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kDotRows = 3 * kRegisters / 16, kDotColumns = 4;
+
+template <class T>
+constexpr int kPanelWidth = kTileVectors * kWidth<T>;
+
+// Up to these numbers of rows, packing b does not pay. docs/cpu-runtime.md has the measurements.
+constexpr i64 kMostDotRows = 10, kMostStreamingRows = 18;
+
+// A packed block of b takes at most 256 KiB, half of a small L2 cache.
+constexpr i64 kBlockDepth = 256;
+template <class T>
+constexpr i64 kBlockWidth = 1024 / sizeof(T);
+
+// The size of the fewest equal blocks of at most `limit` that cover `total`.
+i64 even_block(i64 total, i64 limit, i64 multiple) {
+  return ceil_div(ceil_div(total, ceil_div(total, limit)), multiple) * multiple;
+}
+
+// Walks through the next part of b, a little for each step of a kernel, so that it is in cache when needed.
+struct Prefetcher {
+  const char* at;
+  i64 step;
+
+  Prefetcher(const void* start, i64 bytes_per_step) : at(static_cast<const char*>(start)), step(bytes_per_step) {}
+  LB_INLINE void advance() { __builtin_prefetch(at, 0, 2), at += step; }
+};
+
+// Rows x Vectors registers of `out`. A Partial tile is one vector that ends at column p.n.
+template <class T, int Rows, int Vectors, bool Partial>
+LB_INLINE void outer_tile(const Product<T>& p, i64 row, i64 column, const T* a, const T* b, Prefetcher& ahead) {
+  const int rest = int(p.n - column);
+  const auto load = [&](const T* at) LB_LAMBDA {
+    return Partial ? native::load_first(at, rest) : native::load(at);
+  };
+  const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
+  const i64 out_stride = p.out_stride, addend_stride = p.addend_stride;
+  T* out = p.out + row * out_stride + column;
+
+  Register<T> sums[Rows][Vectors];
+  LB_UNROLL for (int r = 0; r < Rows; ++r) {
+    __builtin_prefetch(out + r * out_stride + Vectors * kWidth<T> - 1, 1);
+    LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Register<T>{};
+  }
+  for (i64 left = p.k; left > 0; --left, a += a_step, b += b_step) {
+    ahead.advance();
+    Register<T> across[Vectors];
+    LB_UNROLL for (int v = 0; v < Vectors; ++v) across[v] = load(b + v * kWidth<T>);
+    LB_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Register<T> x = native::broadcast(a[r * a_row]);
+      LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = native::mul_add<T>(x, across[v], sums[r][v]);
+    }
+  }
+  if (p.addend) {
+    const T* addend = p.addend + row * addend_stride + column;
+    LB_UNROLL for (int r = 0; r < Rows; ++r)
+      LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += load(addend + r * addend_stride + v * kWidth<T>);
+  }
+  LB_UNROLL for (int r = 0; r < Rows; ++r) {
+    if constexpr (Partial) native::store_first<T>(out + r * out_stride, sums[r][0], rest);
+    else LB_UNROLL for (int v = 0; v < Vectors; ++v) native::store(out + r * out_stride + v * kWidth<T>, sums[r][v]);
+  }
+}
+
+// Rows whole rows of `out`. Each kPanelWidth columns of b start `panel_stride` after those before.
+template <class T, int Rows>
+void outer_rows(const Product<T>& p, i64 row, const T* a, i64 panel_stride, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
+  const T* b = p.b.data;
+  i64 column = 0;
+  for (; column + kPanelWidth<T> <= p.n; column += kPanelWidth<T>, b += panel_stride)
+    outer_tile<T, Rows, kTileVectors, false>(p, row, column, a, b, ahead);
+  if (kTileVectors > 2 && column + 2 * kWidth<T> <= p.n) {
+    outer_tile<T, Rows, 2, false>(p, row, column, a, b, ahead);
+    column += 2 * kWidth<T>, b += 2 * kWidth<T>;
+  }
+  if (column + kWidth<T> <= p.n) {
+    outer_tile<T, Rows, 1, false>(p, row, column, a, b, ahead);
+    column += kWidth<T>, b += kWidth<T>;
+  }
+  if (column < p.n) outer_tile<T, Rows, 1, true>(p, row, column, a, b, ahead);
+  prefetcher = ahead;
+}
+
+// Short tiles wait on their own sums, so the last two share their rows evenly.
+i64 next_tile_rows(i64 left, i64 most) { return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most; }
+
+template <class T>
+void outer_products(const Product<T>& p, i64 panel_stride, Prefetcher& ahead) {
+  static constexpr decltype(&outer_rows<T, 1>) kernels[kTileRows] = {
+      outer_rows<T, 1>, outer_rows<T, 2>, outer_rows<T, 3>, outer_rows<T, 4>, outer_rows<T, 5>, outer_rows<T, 6>};
+  // Far-apart columns of a would evict each other from L1 before the next panel reads them again.
+  const bool pack_a = p.a.row_stride == 1 && p.a.column_stride >= 128 && p.k > 8 && p.k <= kBlockDepth &&
+                      p.n > 2 * kPanelWidth<T>;
+  T packed[kBlockDepth * kTileRows];
+  Product<T> with_packed = p;
+  with_packed.a = {packed, 1, kTileRows};
+  for (i64 row = 0, rows; row < p.m; row += rows) {
+    rows = next_tile_rows(p.m - row, kTileRows);
+    const T* a = p.a.from(row, 0).data;
+    if (pack_a && rows == kTileRows) {
+      for (i64 i = 0; i < p.k; ++i) memcpy(packed + i * kTileRows, a + i * p.a.column_stride, kTileRows * sizeof(T));
+      kernels[rows - 1](with_packed, row, packed, panel_stride, ahead);
+    } else {
+      kernels[rows - 1](p, row, a, panel_stride, ahead);
+    }
+  }
+}
+
+// Rows x kDotColumns elements of `out`.
+template <class T, int Rows>
+void dot_tile(const Product<T>& p, i64 row, i64 column, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
+  const int columns = int(lesser(kDotColumns, p.n - column));
+  const T *a[Rows], *b[kDotColumns];
+  Register<T> sums[Rows][kDotColumns];
+  LB_UNROLL for (int c = 0; c < kDotColumns; ++c) b[c] = p.b.from(0, column + lesser(c, columns - 1)).data;
+  LB_UNROLL for (int r = 0; r < Rows; ++r) {
+    a[r] = p.a.from(row + r, 0).data;
+    LB_UNROLL for (int c = 0; c < kDotColumns; ++c) sums[r][c] = Register<T>{};
+  }
+  const auto step = [&](i64 i, auto load) LB_LAMBDA {
+    Register<T> down[Rows];
+    LB_UNROLL for (int r = 0; r < Rows; ++r) down[r] = load(a[r] + i);
+    LB_UNROLL for (int c = 0; c < kDotColumns; ++c) {
+      const Register<T> x = native::in_register<T>(load(b[c] + i));
+      LB_UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = native::mul_add<T>(down[r], x, sums[r][c]);
+    }
+  };
+  const i64 whole = p.k / kWidth<T> * kWidth<T>;
+  if (whole < p.k) step(whole, [&](const T* at) LB_LAMBDA { return native::load_first(at, int(p.k - whole)); });
+  for (i64 i = 0; i < whole; i += kWidth<T>) {
+    ahead.advance();
+    step(i, [](const T* at) LB_LAMBDA { return native::load(at); });
+  }
+  prefetcher = ahead;
+  LB_UNROLL for (int r = 0; r < Rows; ++r) {
+    LB_UNROLL for (int c = 0; c < kDotColumns; c += kGroup<T>) {
+      const int count = int(greater(0, lesser(kGroup<T>, columns - c)));
+      Register<T> x = native::lane_sums<T>(sums[r] + c);
+      if (p.addend) x += native::load_first(p.addend + (row + r) * p.addend_stride + column + c, count);
+      native::store_first<T>(p.out + (row + r) * p.out_stride + column + c, x, count);
+    }
+  }
+}
+
+template <class T, int... I>
+void dot_products(const Product<T>& p, native::Indices<I...>) {
+  static constexpr decltype(&dot_tile<T, 1>) kernels[] = {dot_tile<T, I + 1>...};
+  // While one set of b's columns is in use, the tiles share the work of fetching the next.
+  const i64 tiles = ceil_div(p.m, kDotRows);
+  const bool adjacent = p.b.column_stride == p.k;
+  const i64 ahead_step = adjacent && tiles > 1 ? ceil_div(kDotColumns * kRegisterBytes, tiles) : 0;
+  for (i64 column = 0; column < p.n; column += kDotColumns) {
+    Prefetcher ahead(p.b.from(0, column + kDotColumns).data, ahead_step);
+    for (i64 row = 0, rows; row < p.m; row += rows) {
+      rows = next_tile_rows(p.m - row, kDotRows);
+      kernels[rows - 1](p, row, column, ahead);
+    }
+  }
+}
+
+// Summing lanes costs for each result, and packing for each element of b.
+template <class T>
+bool prefers_dot(const Product<T>& p) {
+  if (p.a.column_stride != 1 || p.b.row_stride != 1 || p.k < kWidth<T>) return false;
+  if (p.n < kWidth<T>) return p.k >= 4 * kWidth<T>;
+  return p.m <= kMostDotRows && p.m * kWidth<T> <= p.k;
+}
+
+template <class T>
+void pack_panels(T* panels, Matrix<T> b, i64 k, i64 n) {
+  constexpr int width = kPanelWidth<T>;
+  i64 column = 0;
+  if (b.column_stride == 1) {  // several rows at a time, to read and write in long runs
+    constexpr i64 kRun = 8;
+    column = n / width * width;
+    for (i64 first = 0; first < k; first += kRun)
+      for (i64 j = 0; j < column; j += width)
+        for (i64 i = first; i < lesser(k, first + kRun); ++i)
+          LB_UNROLL for (int v = 0; v < width; v += kWidth<T>)
+            native::store(panels + j * k + i * width + v, native::load(b.from(i, 0).data + j + v));
+  }
+  for (; column < n; column += width)
+    copy(panels + column * k, width, b.from(0, column), k, lesser(width, n - column));
+}
+
+template <class T>
+void multiply_by_dots(const Product<T>& p) {
+  constexpr i64 kRows = 24;
+  const i64 depth = even_block(p.k, 4096 / sizeof(T), kWidth<T>);
+  for (i64 row = 0; row < p.m; row += kRows) {
+    const Product<T> rows = p.block(row, lesser(kRows, p.m - row), 0, p.n);
+    for (i64 i = 0; i < p.k; i += depth)
+      dot_products(rows.terms(i, lesser(depth, p.k - i)), native::UpTo<kDotRows>{});
+  }
+}
+
+template <class T>
+void multiply_packed(const Product<T>& p, T* workspace) {
+  // With few rows, waiting for b would dominate: take it in narrow blocks, each fetched during the last.
+  const bool narrow = p.m <= 128 && p.b.row_stride == 1 && p.b.column_stride == p.k;
+  const i64 ahead_step = narrow ? kTileVectors * kRegisterBytes / ceil_div(p.m, kTileRows) : 0;
+  const i64 width = even_block(p.n, narrow ? 2 * kPanelWidth<T> : kBlockWidth<T>, kPanelWidth<T>);
+  const i64 depth = even_block(p.k, kBlockDepth, kWidth<T>);
+  for (i64 column = 0; column < p.n; column += width) {
+    const Product<T> columns = p.block(0, p.m, column, lesser(width, p.n - column));
+    Prefetcher ahead(narrow ? columns.b.from(0, width).data : workspace, ahead_step);
+    for (i64 i = 0; i < p.k; i += depth) {
+      Product<T> block = columns.terms(i, lesser(depth, p.k - i));
+      pack_panels(workspace, block.b, block.k, block.n);
+      block.b = {workspace, kPanelWidth<T>, 1};
+      outer_products(block, block.k * kPanelWidth<T>, ahead);
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void copy(T* to, i64 stride, Matrix<T> from, i64 rows, i64 columns) {
+  constexpr int width = kWidth<T>;
+  if (from.column_stride == 1) {
+    for (i64 row = 0; row < rows; ++row) memcpy(to + row * stride, from.from(row, 0).data, columns * sizeof(T));
+    return;
+  }
+  const i64 whole_rows = from.row_stride == 1 ? rows / width * width : 0;
+  for (i64 column = 0; column < columns; column += width) {
+    const int count = int(lesser(width, columns - column));
+    const T* source = from.from(0, column).data;
+    for (i64 row = 0; row < whole_rows; row += width) {
+      Register<T> tile[width];
+      LB_UNROLL for (int c = 0; c < width; ++c)
+        tile[c] = native::load(source + lesser(c, count - 1) * from.column_stride + row);
+      native::transpose<T>(tile);
+      T* target = to + row * stride + column;
+      if (count == width) LB_UNROLL for (int r = 0; r < width; ++r) native::store(target + r * stride, tile[r]);
+      else LB_UNROLL for (int r = 0; r < width; ++r) native::store_first<T>(target + r * stride, tile[r], count);
+    }
+    for (i64 row = whole_rows; row < rows; ++row)
+      for (int c = 0; c < count; ++c) to[row * stride + column + c] = *from.from(row, column + c).data;
+  }
+}
+
+template <class T>
+i64 workspace_size(i64 n, i64 k) {
+  return lesser(k, kBlockDepth) * lesser(ceil_div(n, kPanelWidth<T>) * kPanelWidth<T>, kBlockWidth<T>);
+}
+
+template <class T>
+void multiply_in_place(const Product<T>& product) {
+  Prefetcher idle(product.b.data, 0);
+  outer_products(product, kPanelWidth<T>, idle);
+}
+
+template <class T>
+void multiply(const Product<T>& p, T* workspace) {
+  if (p.m == 0 || p.n == 0) return;
+  if (p.k == 0) return multiply_in_place(p);
+
+  if (prefers_dot(p)) return multiply_by_dots(p);
+  if (p.b.column_stride == 1 || p.n == 1) {
+    const bool compact = p.b.row_stride * lesser(p.k, kBlockDepth) * i64(sizeof(T)) <= 16384;
+    if (compact || p.m <= kMostStreamingRows) {
+      // A few rows of b at a time stream from memory as sequences, which the hardware prefetches.
+      const i64 depth = compact ? kBlockDepth : 16;
+      for (i64 i = 0; i < p.k; i += depth) multiply_in_place(p.terms(i, lesser(depth, p.k - i)));
+      return;
+    }
+  }
+  multiply_packed(p, workspace);
+}
+
+#define LB_INSTANTIATE(T)                             \
+  template void copy(T*, i64, Matrix<T>, i64, i64);   \
+  template i64 workspace_size<T>(i64, i64);           \
+  template void multiply_in_place(const Product<T>&); \
+  template void multiply(const Product<T>&, T*);
+LB_INSTANTIATE(f32)
+LB_INSTANTIATE(f64)
+
+}  // namespace lb::gemm

@@ -1,0 +1,125 @@
+"""Matrix products against eager, on every path that a shape or a layout selects."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from runtime.harness import FLOATS, WEIGHT_CACHE, Kernels, assert_near, blank, fenced, integers, view
+
+SOURCE = rf"""
+#include "latebind/matmul.h"
+{WEIGHT_CACHE}
+#define ENTRY(T)                                                                                  \
+  extern "C" const char* matmul_##T(View<T, 3>& out, View<const T, 3>& a, View<const T, 3>& b,    \
+                                    const T* bias, WeightCache* frozen) {{                        \
+    RUN(matmul(host, out, a, b, bias, frozen));                                                   \
+  }}
+"""
+OBJECTS = ("matmul", "gemm", "xnnpack")
+LAYOUTS = ["rows", "columns", "spaced", "shared"]
+
+
+@pytest.fixture(scope="module")
+def kernels() -> Kernels:
+    return Kernels(SOURCE, OBJECTS, FLOATS)
+
+
+def operand(layout: str, batch: int, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    if layout == "columns":
+        return fenced(integers(batch, columns, rows, dtype=dtype).mT)
+    if layout == "spaced":
+        return fenced(integers(batch, rows + 1, 2 * columns, dtype=dtype)[:, :rows, ::2])
+    if layout == "shared":
+        return fenced(integers(columns, rows, dtype=dtype).T.expand(batch, -1, -1))
+    return fenced(integers(batch, rows, columns, dtype=dtype))
+
+
+def check(
+    kernels: Kernels,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    frozen: object = None,
+    threads: int = 3,
+) -> None:
+    out = blank(*a.shape[:2], b.shape[2], dtype=a.dtype)
+    kernels.call("matmul", a.dtype, view(out), view(a), view(b), bias, frozen, threads=threads)
+    assert_near(out, a.double() @ b.double() + (0 if bias is None else bias))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("left", "right"), list(itertools.product(LAYOUTS, LAYOUTS)))
+def test_layouts_and_edges(kernels: Kernels, dtype: torch.dtype, left: str, right: str) -> None:
+    torch.manual_seed(0)
+    shapes = [(0, 2, 2, 2), (2, 0, 3, 3), (2, 3, 0, 3), (2, 3, 5, 0), (1, 1, 1, 1), (3, 1, 9, 40), (2, 50, 1, 70)]
+    shapes += [(1, m, 17 + 5 * m, 131) for m in range(1, 14)]
+    shapes += [(1, 200, 300, 270), (2, 61, 130, 33), (13, 7, 5, 3), (1, 130, 3, 1100), (1, 4, 70, 2500)]
+    for (batch, m, n, k), biased in itertools.product(shapes, (False, True)):
+        bias = fenced(integers(n, dtype=dtype)) if biased else None
+        check(kernels, operand(left, batch, m, k, dtype), operand(right, batch, k, n, dtype), bias)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+def test_large(kernels: Kernels, dtype: torch.dtype, layout: str) -> None:
+    a, b = operand(layout, 1, 513, 520, dtype), operand("columns", 1, 520, 515, dtype)
+    check(kernels, a, b / 3, torch.randn(515, dtype=dtype), threads=4)
+
+
+def test_sees_a_changed_weight(kernels: Kernels) -> None:
+    a, b = torch.randn(1, 5, 64), torch.randn(1, 32, 64).mT
+    check(kernels, a, b)
+    b.data.mul_(2)
+    check(kernels, a, b)
+
+
+@pytest.mark.parametrize(("batch", "n", "k"), [(1, 1, 1), (1, 200, 131), (3, 70, 3), (2, 65, 300)])
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_frozen_runs_in_xnnpack_at_any_row_count(kernels: Kernels, batch: int, n: int, k: int, right: str) -> None:
+    b, bias = operand(right, batch, k, n, torch.float32), fenced(integers(n, dtype=torch.float32))
+    with kernels.weight_cache() as cache:
+        for m, left in itertools.product((5, 0, 1, 100), LAYOUTS):
+            before = kernels.library.xnnpack_runs()
+            a = operand(left, batch, m, k, torch.float32)
+            check(kernels, a, b, bias, cache)
+            check(kernels, a.clone(), b, bias, cache)
+            assert (kernels.library.xnnpack_runs() > before) == (m > 0)
+
+
+def test_frozen_packs_once_and_again_for_other_weights(kernels: Kernels) -> None:
+    a, b = torch.randn(1, 40, 300), torch.randn(1, 300, 200)
+    expected, out = a.double() @ b.double(), torch.empty(1, 40, 200)
+    with kernels.weight_cache() as cache:
+        check(kernels, a, b, None, cache, threads=1)
+        b.zero_()
+        kernels.call("matmul", a.dtype, view(out), view(a), view(b), None, cache)
+        assert_near(out, expected)
+        check(kernels, a, torch.randn(1, 300, 200), None, cache)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("m", [3, 70])
+def test_nan_and_infinity_stay_in_their_rows(kernels: Kernels, frozen: bool, m: int) -> None:
+    a, b = torch.randn(1, m, 67), torch.rand(1, 35, 67).mT + 1
+    a[0, 1, 0], a[0, 2, 5] = torch.nan, -torch.inf
+    with kernels.weight_cache() as cache:
+        check(kernels, a, b, None, cache if frozen else None)
+
+
+def test_threads_share_a_cache_while_its_weights_change(kernels: Kernels) -> None:
+    weights = [torch.randn(1, 100, 150) for _ in range(2)]
+    with kernels.weight_cache() as cache, ThreadPoolExecutor(4) as pool:
+
+        def call(i: int) -> None:
+            check(kernels, torch.randn(1, 1 + i, 100), weights[i // 10 % 2], None, cache)
+
+        list(pool.map(call, range(100)))
+
+
+def test_without_libraries() -> None:
+    kernels = Kernels(SOURCE, OBJECTS, FLOATS[:1], libraries=False)
+    a = torch.randn(1, 512, 512)
+    check(kernels, a, a)
+    with kernels.weight_cache() as cache, pytest.raises(RuntimeError, match="need XNNPACK"):
+        check(kernels, a, a, None, cache)
