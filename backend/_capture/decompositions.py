@@ -9,29 +9,27 @@ import torch
 
 from latebind._capture.table import Function
 from latebind._torch_private.decompositions import OpOverload, pytorch_decompositions
-from latebind._torch_private.symbols import UnansweredQuestion
+from latebind._torch_private.questions import Scope, inside
+from latebind._torch_private.symbols import UnansweredQuestion, is_late
 
-_BEYOND_CORE = """
-    _adaptive_avg_pool2d_backward _batch_norm_no_update _batch_norm_with_update
-    _batch_norm_with_update_functional _euclidean_dist _log_softmax _native_batch_norm_legit
-    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax addmv
-    batch_norm_backward bucketize dist elu embedding_dense_backward gelu grid_sampler_2d hardtanh
-    leaky_relu linalg_vector_norm native_batch_norm native_batch_norm_backward native_dropout
-    native_group_norm native_layer_norm nll_loss2d_backward nll_loss2d_forward tril_indices triu_indices
-    upsample_nearest2d_backward
-""".split()
+_BEYOND_CORE = ["_adaptive_avg_pool2d_backward", "_batch_norm_no_update", "_batch_norm_with_update", "_batch_norm_with_update_functional", "_euclidean_dist", "_log_softmax", "_native_batch_norm_legit", "_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training", "_softmax", "addmv", "batch_norm_backward", "bucketize", "dist", "elu", "embedding_dense_backward", "gelu", "grid_sampler_2d", "hardtanh", "leaky_relu", "linalg_vector_norm", "native_batch_norm", "native_batch_norm_backward", "native_dropout", "native_group_norm", "native_layer_norm", "nll_loss2d_backward", "nll_loss2d_forward", "tril_indices", "triu_indices", "upsample_nearest2d_backward"]
+# These decompositions take an operand of late size to be non-empty.
+_ASSUME_ELEMENTS = ("isin",)
 
 
 @functools.cache
 def decomposition_table(native_operators: frozenset[OpOverload]) -> dict[OpOverload, Function]:
     table = pytorch_decompositions(getattr(torch.ops.aten, name) for name in _BEYOND_CORE)
-    return {op: _unless_it_asks(rule) for op, rule in table.items() if op not in native_operators}
+    return {op: _unless_it_asks(op, rule) for op, rule in table.items() if op not in native_operators}
 
 
-def _unless_it_asks(decomposition: Function) -> Function:
+def _unless_it_asks(op: OpOverload, decomposition: Function) -> Function:
     def decompose(*args: Any, **kwargs: Any) -> Any:
+        if op.overloadpacket.__name__ in _ASSUME_ELEMENTS and is_late(args):
+            return NotImplemented
         try:
-            return decomposition(*args, **kwargs)
+            with inside(Scope.DECOMPOSITION):
+                return decomposition(*args, **kwargs)
         except UnansweredQuestion:
             return NotImplemented
 

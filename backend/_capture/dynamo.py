@@ -9,22 +9,36 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from latebind._capture import hooks
 from latebind._capture.decompositions import decomposition_table
+from latebind._capture.eager_gradients import call_with_eager_gradient
 from latebind._capture.mode import FormMode
 from latebind._capture.partition import partition
-from latebind._torch_private import frames, node_evaluation, row_length_attributes
+from latebind._capture.refusal import refusal
+from latebind._capture.table import REPLACEMENTS, Function, late
+from latebind._capture.whole_call import is_repeatable
+from latebind._torch_private import (
+    frames,
+    function_replacement,
+    node_evaluation,
+    packed_sequences,
+    row_length_attributes,
+)
 from latebind._torch_private.aot import compile_through_aten
 from latebind._torch_private.decompositions import OpOverload
+from latebind._torch_private.symbols import UnansweredQuestion, tree_leaves
 
 
 def install(backend_type: type) -> None:
     hooks.install()
     node_evaluation.install(_evaluate)
     row_length_attributes.install()
-    frames.install(backend_type)
+    function_replacement.install(REPLACEMENTS)
+    packed_sequences.install()
+    frames.install(backend_type, refusal)
 
 
 def compile_dynamo_graph(
@@ -33,13 +47,21 @@ def compile_dynamo_graph(
     compile_graph: Callable[[GraphModule, Sequence[int]], Any],
     native_operators: frozenset[OpOverload],
 ) -> Callable[..., Any]:
-    for module in graph.modules():
-        if isinstance(module, GraphModule):
-            for node in filter(_is_plain_call, module.graph.nodes):
-                node.op, node.target = "call_function", _through_forms(node)
-            module.recompile()
+    retrace = _Retrace(graph)
     decompositions = decomposition_table(native_operators)
-    return compile_through_aten(graph, example_inputs, compile_graph, decompositions, partition)
+    while True:
+        try:
+            return compile_through_aten(
+                graph, example_inputs, compile_graph, decompositions, retrace.partition
+            )
+        except RuntimeError as error:
+            culprit, retrace.in_backward_of = retrace.in_backward_of, None
+            if culprit is not None and culprit not in retrace.eager_gradients:
+                retrace.eager_gradients.add(culprit)
+            elif isinstance(error, UnansweredQuestion):
+                raise refusal(error, (culprit or retrace.latest).stack_trace) from error
+            else:
+                raise
 
 
 def _evaluate(node: Node, run: Callable[[], Any]) -> Any:
@@ -51,18 +73,61 @@ def _evaluate(node: Node, run: Callable[[], Any]) -> Any:
 
 def _is_plain_call(node: Node) -> bool:
     """Whether the node is a call that takes no subgraph. A subgraph's calls are treated one by one."""
-    takes_subgraph = any(source.op == "get_attr" and "example_value" not in source.meta for source in node.all_input_nodes)
-    return node.op in ("call_function", "call_method") and not takes_subgraph
+    return node.op in ("call_function", "call_method") and not any(
+        source.op == "get_attr" and "example_value" not in source.meta for source in node.all_input_nodes
+    )
 
 
-def _through_forms(node: Node) -> Callable[..., Any]:
-    target = node.target
+class _Retrace:
+    """Sends the calls of Dynamo's graph through the forms, and follows which one is being traced."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with FormMode():
-            if isinstance(target, str):
-                return getattr(args[0], target)(*args[1:], **kwargs)
-            return target(*args, **kwargs)
+    def __init__(self, graph: GraphModule) -> None:
+        self.latest: Node = graph.graph.output_node()
+        self.in_backward_of: Node | None = None
+        self.eager_gradients: set[Node] = set()
+        for module in graph.modules():
+            if isinstance(module, GraphModule):
+                for node in filter(_is_plain_call, module.graph.nodes):
+                    node.op, node.target = "call_function", self._through_forms(node)
+                module.recompile()
 
-    call.__name__ = call.__qualname__ = f"call_{node.name}"
+    def partition(self, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        self.in_backward_of = None
+        return partition(*args, **kwargs)
+
+    def _through_forms(self, node: Node) -> Function:
+        function = _method(node.target) if isinstance(node.target, str) else node.target
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.latest = node
+            if node in self.eager_gradients:
+                return call_with_eager_gradient(function, args, kwargs)
+            with FormMode():
+                result = function(*args, **kwargs)
+            self._follow_backward(node, args, kwargs, tree_leaves(result))
+            return result
+
+        call.__name__ = call.__qualname__ = f"call_{node.name}"
+        return call
+
+    def _follow_backward(self, node: Node, args: Any, kwargs: Any, results: list[Any]) -> None:
+        steps = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn is not None]
+        if not steps:
+            return
+        operands = tree_leaves((args, kwargs))
+        makes_new_tensors = all(isinstance(x, Tensor) and all(x is not y for y in operands) for x in results)
+        can_defer = makes_new_tensors and late([*operands, *results]) and is_repeatable(args, kwargs)
+
+        def enter(_: object) -> None:
+            self.latest, self.in_backward_of = node, node if can_defer else None
+
+        for step in steps:
+            step.register_prehook(enter)
+
+
+def _method(name: str) -> Function:
+    def call(receiver: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(receiver, name)(*args, **kwargs)
+
+    call.__name__ = name
     return call

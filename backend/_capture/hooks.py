@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import functools
 
+from latebind._capture import forms  # noqa: F401 (importing it fills the table)
 from latebind._capture.table import SHAPE_RULES
-from latebind._torch_private import branch_merge, branch_results, fake_dispatch, row_lengths
+from latebind._torch_private import (
+    branch_merge,
+    branch_results,
+    fake_dispatch,
+    questions,
+    ragged_size_guards,
+    row_lengths,
+)
 
 
 @functools.cache
@@ -14,3 +22,5 @@ def install() -> None:
     branch_results.install()
     branch_merge.install()
     row_lengths.install()
+    questions.install()
+    ragged_size_guards.install()

@@ -52,7 +52,9 @@ class Form:
 # Replace a call of PyTorch's Python API, above autograd.
 CALL_FORMS: dict[Function, list[Form]] = defaultdict(list)
 # Give the result's shape for an ATen operator, which stays in the graph as it is.
-SHAPE_RULES: dict[OpOverload, Function] = {}
+SHAPE_RULES: dict[str, Function] = {}
+# Stand in for Python functions that no call form can reach, as they have no `__torch_function__` protocol.
+REPLACEMENTS: dict[Function, Function] = {}
 
 
 def spellings(*names: str) -> list[Function]:
@@ -73,9 +75,20 @@ def form(*targets: Function | str, when: Condition = late) -> Callable[[F], F]:
     return register
 
 
-def shape_rule(*operators: OpOverload, when: Condition = late) -> Callable[[F], F]:
+def shape_rule(*operators: OpOverload | str, when: Condition = late) -> Callable[[F], F]:
+    """Register a shape rule. A name stands for an operator of a library that may not be loaded yet."""
+
     def register(function: F) -> F:
-        SHAPE_RULES.update(dict.fromkeys(operators, Form(function, when)))
+        for operator in operators:
+            SHAPE_RULES[operator if isinstance(operator, str) else operator.name()] = Form(function, when)
+        return function
+
+    return register
+
+
+def replaces(target: Function) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        REPLACEMENTS[target] = function
         return function
 
     return register

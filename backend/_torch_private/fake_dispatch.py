@@ -1,20 +1,21 @@
-"""Gives us the first word on the shape of each ATen call that involves a late size."""
+"""Gives us the first word on the shape of each ATen call, and marks PyTorch's shape functions as such."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from latebind._torch_private.gate import Hook, intercept
-from latebind._torch_private.symbols import is_late, tree_leaves
-
-ShapeRules = Mapping[OpOverload, Callable[..., Any]]
+from latebind._torch_private.questions import Scope, inside
 
 
-def install(rules: ShapeRules) -> None:
+def install(rules: Mapping[str, Callable[..., Any]]) -> None:
+    """`rules` is keyed by names such as "aten::expand"; a rule may return NotImplemented."""
+
     def dispatch(
         original: Hook,
         mode: FakeTensorMode,
@@ -24,11 +25,18 @@ def install(rules: ShapeRules) -> None:
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if op in rules and all(kind is FakeTensor for kind in types):
-            with mode:
-                result = rules[op](*args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return original(mode, op, types, args, kwargs)
+        if not isinstance(op, OpOverload) or _is_traced_through(op):
+            return original(mode, op, types, args, kwargs)
+        with inside(Scope.SHAPE_FUNCTION):
+            if (rule := rules.get(op.name())) and all(kind is FakeTensor for kind in types):
+                with mode:
+                    result = rule(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return original(mode, op, types, args, kwargs)
 
     intercept(FakeTensorMode, "dispatch", dispatch)
+
+
+def _is_traced_through(op: OpOverload) -> bool:
+    return not torch._C._dispatch_has_kernel(op.name()) or op._can_decompose()

@@ -4,26 +4,38 @@ from __future__ import annotations
 
 import functools
 import inspect
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import config, convert_frame
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 
 from latebind._torch_private.gate import hooks_enabled
+from latebind._torch_private.symbols import UnansweredQuestion
 
 _FLAGS = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "allow_rnn": True}
 
 
-def install(backend_type: type) -> None:
+def install(backend_type: type, refusal: Callable[[UnansweredQuestion, str], Exception]) -> None:
+    """`refusal(question, stack_trace)` words the error for a frame that had to be one graph."""
     original = convert_frame._compile
     signature = inspect.signature(original)
 
     @functools.wraps(original)
     def compile_frame(*args: Any, **kwargs: Any) -> Any:
-        compiler = signature.bind(*args, **kwargs).arguments["compiler_fn"]
-        if not isinstance(_innermost(compiler), backend_type):
+        arguments = signature.bind(*args, **kwargs).arguments
+        if not isinstance(_innermost(arguments["compiler_fn"]), backend_type):
             return original(*args, **kwargs)
         with hooks_enabled(), config.patch(_FLAGS):
-            return original(*args, **kwargs)
+            try:
+                return original(*args, **kwargs)
+            except TorchDynamoException as error:
+                question = _question_behind(error)
+                if question is None or not arguments["one_graph"] or isinstance(error, BackendCompilerFailed):
+                    raise
+                stack_trace = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
+                raise refusal(question, stack_trace) from None
 
     convert_frame._compile = compile_frame
 
@@ -32,3 +44,9 @@ def _innermost(compiler: object) -> object:
     while inner := getattr(compiler, "_torchdynamo_orig_backend", getattr(compiler, "compiler_fn", None)):
         compiler = inner
     return compiler
+
+
+def _question_behind(error: BaseException | None) -> UnansweredQuestion | None:
+    while error is not None and not isinstance(error, UnansweredQuestion):
+        error = error.__cause__ or error.__context__
+    return error

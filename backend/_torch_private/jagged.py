@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import maybe_enable_thunkify
 from torch.nested._internal.nested_tensor import NestedTensor
 
-from latebind._torch_private.symbols import Size
+from latebind._torch_private.symbols import Size, read_size
 
 Extreme = Literal["max_seqlen", "min_seqlen"]
 _EXTREMES: tuple[Extreme, ...] = ("max_seqlen", "min_seqlen")
@@ -50,9 +51,7 @@ class Jagged:
             return cached.shape[0]
         self.note_measured(extreme)
         lengths = self.row_lengths()
-        length: Any = (lengths.max() if extreme == "max_seqlen" else lengths.min()).item()
-        torch._check(length >= 0)
-        return length
+        return read_size(lengths.max() if extreme == "max_seqlen" else lengths.min())
 
     def wrap(self, values: Tensor) -> Tensor:
         cache = dict(self.cache)
@@ -62,14 +61,25 @@ class Jagged:
         return _Wrap.apply(values, dataclasses.replace(self, cache=cache))
 
 
+def same_ragged_size(first: Tensor, second: Tensor) -> bool:
+    with maybe_enable_thunkify():
+        return bool(first.shape[Jagged.of(first).ragged_dim] == second.shape[Jagged.of(second).ragged_dim])
+
+
 def jagged_values(tensor: Tensor) -> Tensor:
     return _Unwrap.apply(tensor)
 
 
 def _nested(values: Tensor, rows: Jagged) -> Tensor:
-    return NestedTensor(
-        values, rows.offsets, lengths=rows.lengths, _ragged_idx=rows.ragged_dim, _metadata_cache=rows.cache
-    )
+    # The strides are multiples of the ragged size, which has no node in the graph.
+    with maybe_enable_thunkify():
+        return NestedTensor(
+            values,
+            rows.offsets,
+            lengths=rows.lengths,
+            _ragged_idx=rows.ragged_dim,
+            _metadata_cache=rows.cache,
+        )
 
 
 class _Wrap(torch.autograd.Function):

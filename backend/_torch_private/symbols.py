@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode as UnansweredQuestion
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-__all__ = ["Size", "UnansweredQuestion", "is_late", "known", "require", "tree_leaves", "tree_map"]
+__all__ = ["UnansweredQuestion", "tree_flatten", "tree_leaves", "tree_map"]
 
 # An int or a torch.SymInt. PyTorch's own annotations mostly say int and accept both.
 Size: TypeAlias = Any
@@ -44,3 +46,61 @@ def require(condition: Any, message: str) -> None:
             raise RuntimeError(message)
     elif not known(condition):
         torch.ops.aten._assert_scalar.default(condition, message)
+
+
+def require_all(conditions: torch.Tensor, message: str) -> None:
+    torch._assert_async(conditions.all(), message)
+
+
+def read_size(count: torch.Tensor) -> Size:
+    """The value of an integer tensor of one element, for use as a size."""
+    size = count.item()
+    torch._check(size >= 0)
+    return size
+
+
+def new_size(fake: torch.Tensor) -> Size:
+    """For a shape function: a size that the operator decides when it runs."""
+    size = fake.fake_mode.shape_env.create_unbacked_symint()  # type: ignore[attr-defined]
+    symbolic_shapes._constrain_range_for_size(size)
+    return size
+
+
+def is_max_times_min_of(size: Size, part: Size) -> bool:
+    """Whether the size is `max(..., part) * min(..., part)`, as broadcasting with that part makes it."""
+    if not (is_late(size) and is_late(part) and isinstance(size.node.expr, sympy.Mul)):
+        return False
+    factors = size.node.expr.args
+    kinds = sorted(type(factor).__name__ for factor in factors)
+    return kinds == ["Max", "Min"] and all(part.node.expr in factor.args for factor in factors)
+
+
+def example_values(shape_env: symbolic_shapes.ShapeEnv) -> dict[sympy.Symbol, Any]:
+    """The values that the inputs' symbols have in the call being compiled."""
+    return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+
+
+def substitute(
+    shape_env: symbolic_shapes.ShapeEnv, expr: Any, choose: Callable[[str, bool], int | None]
+) -> Any:
+    """Evaluate with `choose(name, is_late)` for each symbol, kept in its range; None keeps the example."""
+    values = {}
+    for symbol in expr.free_symbols:
+        example = example_values(shape_env).get(symbol)
+        chosen, bounds = choose(symbol.name, example is None), shape_env.var_to_range[symbol]
+        values[symbol] = (
+            example if chosen is None else max(bounds.lower, min(sympy.Integer(chosen), bounds.upper))
+        )
+    return expr.xreplace(values)
+
+
+def sample(size: Size, choose: Callable[[str, bool], int | None]) -> int:
+    return size if isinstance(size, int) else int(substitute(size.node.shape_env, size.node.expr, choose))
+
+
+def estimate(size: Size) -> int:
+    """A guess for comparing costs: a late size counts as large as the largest input size."""
+    if isinstance(size, int):
+        return size
+    inputs = [int(value) for value in example_values(size.node.shape_env).values() if value.is_Integer]
+    return max(0, sample(size, lambda _, is_late: max([4096, *inputs]) if is_late else None))

@@ -1,0 +1,35 @@
+"""The entries of the table, by family. Importing a family registers it."""
+
+from latebind._capture.forms import (
+    attention,
+    broadcasting,
+    indexing,
+    jagged_attention,
+    jagged_layout,
+    jagged_products,
+    jagged_reductions,
+    normalization,
+    pooling,
+    products,
+    recurrent,
+    result_sizes,
+    shapes,
+    statistics,
+)
+
+__all__ = [
+    "attention",
+    "broadcasting",
+    "indexing",
+    "jagged_attention",
+    "jagged_layout",
+    "jagged_products",
+    "jagged_reductions",
+    "normalization",
+    "pooling",
+    "products",
+    "recurrent",
+    "result_sizes",
+    "shapes",
+    "statistics",
+]

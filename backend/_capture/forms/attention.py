@@ -1,0 +1,58 @@
+"""Dense attention as two matrix products and a softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from latebind._capture.precision import autocast_operand, widened
+from latebind._capture.table import dense, form
+
+
+def share_heads(x: Tensor, heads: int, dim: int) -> Tensor:
+    """Repeat each key or value head for the group of query heads that uses it."""
+    if heads % x.shape[dim]:
+        raise RuntimeError("the number of heads in key and value must divide the number in query")
+    return x.repeat_interleave(heads // x.shape[dim], dim)
+
+
+@form(F.scaled_dot_product_attention, when=dense)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    query, key, value = map(autocast_operand, (query, key, value))
+    mask = None if attn_mask is None else autocast_operand(attn_mask)
+    dtype = query.dtype
+    mask_fits = mask is None or mask.dtype in (torch.bool, torch.float32, dtype)
+    if not (
+        dtype == key.dtype == value.dtype and mask_fits and min(query.dim(), key.dim(), value.dim()) >= 2
+    ):
+        return NotImplemented  # PyTorch reports these
+    if enable_gqa:
+        key, value = (share_heads(x, query.shape[-3], -3) for x in (key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        scores = widened(query) @ widened(key).mT
+        scores = scores / torch.sym_sqrt(query.shape[-1]) if scale is None else scores * scale
+        if is_causal:
+            rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+            scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+        if mask is None:
+            weights = scores.softmax(-1)
+        else:
+            mask = mask.expand(scores.shape)
+            scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+            weights = torch.ops.aten._safe_softmax(scores, -1)  # 0 for a query that sees no key
+        if dropout_p:
+            weights = F.dropout(weights, dropout_p)
+        return (weights @ widened(value)).to(dtype)

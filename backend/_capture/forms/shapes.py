@@ -1,0 +1,112 @@
+"""Views, slices and factories whose PyTorch versions branch on a size or fix its value."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latebind._capture.table import form
+from latebind._torch_private import builtins
+from latebind._torch_private.symbols import Size, require
+
+
+@form("squeeze", "squeeze_")
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None, *more: int) -> Any:
+    """PyTorch assumes that a late size is not 1. The rank depends on it, so ask, and be refused."""
+    dims = range(input.dim()) if dim is None else dim if isinstance(dim, Sequence) else (dim, *more)
+    for each in dims:
+        bool(input.shape[each] == 1)
+    return NotImplemented
+
+
+def _tail(x: Tensor, dim: int, count: Size) -> Tensor:
+    return x.narrow(dim, x.shape[dim] - count, count)
+
+
+@form("diff")
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Any:
+    if n < 1:
+        return NotImplemented
+    parts = [part for part in (prepend, input, append) if part is not None]
+    x = torch.cat(parts, dim) if len(parts) > 1 else input
+    for _ in range(n):
+        count = torch.sym_max(x.shape[dim] - 1, 0)
+        later, earlier = _tail(x, dim, count), x.narrow(dim, 0, count)
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
+
+
+@form("tensor_split")
+def tensor_split(input: Tensor, sections: Any, dim: int = 0) -> Any:
+    if not (isinstance(sections, int) and sections > 0):
+        return NotImplemented
+    each, longer = input.shape[dim] // sections, input.shape[dim] % sections
+    ends = [index * each + torch.sym_min(longer, index) for index in range(sections + 1)]
+    return tuple(input.narrow(dim, start, end - start) for start, end in itertools.pairwise(ends))
+
+
+@form(builtins.pad)
+def pad(input: Tensor, pad: Sequence[Size], mode: str = "constant", value: float | None = None) -> Any:
+    """Every mode but "constant" gathers, by a rule for the positions beyond the edges."""
+    dims = len(pad) // 2
+    if mode not in ("circular", "reflect", "replicate") or value or input.dim() - dims not in (1, 2):
+        return NotImplemented
+    for dim, before, after in zip(range(-1, -dims - 1, -1), pad[::2], pad[1::2], strict=True):
+        size = input.shape[dim]
+        positions = torch.arange(size + before + after, device=input.device) - before
+        if mode == "circular":
+            require(
+                (before <= size) & (after <= size), "Padding value causes wrapping around more than once."
+            )
+            positions = positions % torch.sym_max(size, 1)
+        elif mode == "reflect":
+            require((before < size) & (after < size), "Padding size should be less than the input dimension")
+            positions = size - 1 - (size - 1 - positions.abs()).abs()
+        else:
+            require(size > 0, "Cannot replicate the edge of an empty dimension")
+            positions = positions.clamp(0, size - 1)
+        input = input.index_select(dim, positions)
+    return input
+
+
+@form("fill_diagonal_")
+def fill_diagonal(input: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if input.dim() != 2 or wrap:
+        return NotImplemented
+    rows, columns = (torch.arange(size, device=input.device) for size in input.shape)
+    return input.masked_fill_(rows[:, None] == columns, fill_value)
+
+
+@form(torch.linspace)
+def linspace(
+    start: Any, end: Any, steps: Size, *, dtype: torch.dtype | None = None, device: Any = None
+) -> Any:
+    if isinstance(start, complex) or isinstance(end, complex):
+        return NotImplemented
+    require(steps >= 0, "number of steps must be non-negative")
+    positions = torch.arange(steps, dtype=torch.float64, device=device)
+    step = (end - start) / torch.full((), torch.sym_max(steps - 1, 1), dtype=torch.float64, device=device)
+    # Counting from the nearer end makes both ends exact.
+    is_early = positions < torch.sym_max(steps // 2, 1)
+    values = torch.where(is_early, start + step * positions, end - step * (steps - 1 - positions))
+    return values.to(dtype or torch.get_default_dtype())
+
+
+def _register_triangle(name: str) -> None:
+    @form(f"{name}_indices")
+    def indices(
+        row: Size, col: Size, offset: Size = 0, *, dtype: torch.dtype = torch.int64, device: Any = None
+    ) -> Tensor:
+        rows, columns = (torch.arange(size, device=device) for size in (row, col))
+        above = columns - rows[:, None]
+        return (above >= offset if name == "triu" else above <= offset).nonzero().T.to(dtype).contiguous()
+
+
+_register_triangle("triu")
+_register_triangle("tril")

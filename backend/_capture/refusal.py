@@ -1,0 +1,16 @@
+"""The error for a program that needs, while it is traced, an answer that only its data can give."""
+
+from __future__ import annotations
+
+from latebind._torch_private.symbols import UnansweredQuestion
+from latebind.lowering.errors import CaptureError, Location
+
+
+def refusal(question: UnansweredQuestion, stack_trace: str | None) -> CaptureError:
+    return CaptureError(
+        f"latebind cannot trace this line as one graph: it needs the value of `{question.cond}`, "
+        "which depends on data.",
+        Location.from_stack_trace(stack_trace),
+        "Sizes may depend on data, but a Python branch, the length of a list and the rank of a tensor may not.\n"
+        "Use torch.cond or torch.while_loop, give squeeze its dimension, or compile without fullgraph=True.",
+    )
