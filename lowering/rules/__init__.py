@@ -2,12 +2,17 @@
 
 from latebind.lowering.rules import (  # noqa: F401
     control,
+    convolution,
     creation,
     indexing,
     joining,
     matmul,
+    normalization,
     numbers,
+    padding,
     pointwise,
+    pooling,
+    recurrent,
     reductions,
     segments,
     selection,

@@ -30,6 +30,12 @@ def inserted(items: Sequence[T], dim: int, *new: Any) -> tuple[T, ...]:
     return (*items[:dim], *new, *items[dim:])
 
 
+def per_dim(setting: Any, dims: int) -> list[Any]:
+    """A setting for each spatial dimension, where one alone stands for all."""
+    listed = list(setting) if isinstance(setting, Sequence) else [setting]
+    return listed * dims if len(listed) == 1 else listed
+
+
 def reshape(b: Builder, x: Value, shape: Sequence[SizeLike]) -> Value:
     """`x` in another shape with as many elements, which the caller has made sure of."""
     extents = tuple(map(sizes.size, shape))

@@ -97,3 +97,16 @@ def while_loop(
         again = b.copy(b.full((), torch.bool, goes_on(state)))[()]
         b.add(ir.Yield([], [*(_owned(b, x) for x in state), again]))
     return b.add(ir.Loop(like_carried(), first_test, initial, body)).results
+
+
+def counted_loop(
+    b: Builder, count: Size, initial: Sequence[Value], step: Callable[[Size, Sequence[Value]], list[Value]]
+) -> list[Value]:
+    """The tensors after `step(n, tensors)` for each `n` in [0, count). Their shapes do not change."""
+    counter, carried = b.symbol(upper=count - 1), [b.value(x.shape, x.dtype) for x in initial]
+    start = [scalar.lift(0), *(_owned(b, x) for x in initial)]
+    with b.region([counter, *carried]) as body:
+        following = scalar.lift(counter + 1)
+        b.add(ir.Yield([], [following, *(_owned(b, x) for x in step(counter, carried)), following < count]))
+    results = [b.symbol(), *(b.value(x.shape, x.dtype) for x in initial)]
+    return b.add(ir.Loop(results, scalar.lift(count) > 0, start, body)).results[1:]

@@ -1,14 +1,13 @@
-"""Concatenation, constant padding and triangles: tensors whose parts come from different places."""
+"""Concatenation and triangles: tensors whose parts come from different places."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from latebind.lowering import scalar, sizes
 from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import TRUE, Expr
+from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.common import axis, replaced
 from latebind.lowering.rules.views import unsqueeze
@@ -56,26 +55,6 @@ def _write_piece(b: Builder, result: Value, piece: Value, dim: int, start: Size)
 @lowers("stack")
 def stack(b: Builder, tensors: Sequence[Value], dim: int) -> Value:
     return cat(b, [unsqueeze(b, x, dim) for x in tensors], dim)
-
-
-@lowers("constant_pad_nd")
-def constant_pad(b: Builder, x: Value, padding: Sequence[SizeLike], fill: Any) -> Value:
-    amounts = [*padding, *[0] * (2 * x.rank - len(padding))]
-    before, after = amounts[-2::-2], amounts[::-2]
-    shape = []
-    for extent, left, right in zip(x.shape, before, after, strict=True):
-        kept = extent + sizes.minimum(left, 0) + sizes.minimum(right, 0)
-        b.check(scalar.lift(kept) >= 0, "negative padding removes more than the size {}", extent)
-        shape.append(b.extent(extent + left + right))
-
-    def element(i: Indices) -> Expr:
-        source = [index - left for index, left in zip(i, before, strict=True)]
-        inside: Expr = TRUE
-        for position, extent, left, right in zip(source, x.shape, before, after, strict=True):
-            inside &= (TRUE if left == 0 else position >= 0) & (TRUE if right == 0 else position < extent)
-        return scalar.guard(inside, x[source], scalar.cast(fill, x.dtype))
-
-    return b.map(shape, x.dtype, element)
 
 
 @lowers("tril")

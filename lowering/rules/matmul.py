@@ -40,7 +40,7 @@ def batched_product(b: Builder, left: Value, right: Value, bias: Value | None = 
     )[0]
 
 
-def _product(b: Builder, left: Value, right: Value, bias: Value | None = None) -> Value:
+def product_with_bias(b: Builder, left: Value, right: Value, bias: Value | None = None) -> Value:
     """The product of vectors, matrices or batches of matrices, as in `torch.matmul`."""
     left_batch = reshape(b, left, [*[1] * (3 - left.rank), *left.shape])
     right_batch = reshape(b, right, [1, *right.shape, 1][:3] if right.rank < 3 else right.shape)
@@ -50,14 +50,14 @@ def _product(b: Builder, left: Value, right: Value, bias: Value | None = None) -
 
 @lowers("mm bmm mv dot vdot")
 def product(b: Builder, left: Value, right: Value) -> Value:
-    return converted(b, _product(b, left, right), b.dtype)
+    return converted(b, product_with_bias(b, left, right), b.dtype)
 
 
 @lowers("addmm baddbmm addmv")
 def product_plus(b: Builder, x: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
     if beta == 1 and alpha == 1 and right.rank > 1 and x.shape == right.shape[-1:]:
-        return converted(b, _product(b, left, right, x), b.dtype)
-    result = _product(b, left, right)
+        return converted(b, product_with_bias(b, left, right, x), b.dtype)
+    result = product_with_bias(b, left, right)
     check_broadcasts_to(b, x, result.shape)
 
     def element(i: Indices) -> Expr:

@@ -1,4 +1,4 @@
-"""Reductions, scans, softmax and layer norm."""
+"""Reductions, scans and softmax."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from latebind.lowering import dtypes, positions, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr, ExprLike
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis, broadcast_element, converted
+from latebind.lowering.rules.common import axis, converted
 from latebind.lowering.scalar import apply, cast
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value
@@ -66,6 +66,9 @@ class Axes:
 
         return b.map(self.outer(self.shape), dtype, body)
 
+    def average(self, b: Builder, dtype: torch.dtype, element: Callable[[Indices], Expr]) -> Value:
+        return self.reduce(b, "add", dtype, element, lambda summed: summed / self.count)
+
     def restore(self, b: Builder, result: Value, keepdim: bool = True) -> Value:
         """`result` with the reduced dimensions back as 1, if `keepdim`."""
         shape = [1 if dim in self.reduced else extent for dim, extent in enumerate(self.shape)]
@@ -106,14 +109,10 @@ def count_nonzero(b: Builder, x: Value, dims: Dims) -> Value:
 @lowers("mean.dim")
 def mean(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False, *_: Any) -> Value:
     axes = Axes.of(x, dims)
-    return axes.restore(b, _average(b, axes, b.dtype, lambda i: cast(x[i], b.dtype)), keepdim)
+    return axes.restore(b, axes.average(b, b.dtype, lambda i: cast(x[i], b.dtype)), keepdim)
 
 
 lowers("mean")(lambda b, x, _dtype: mean(b, x))
-
-
-def _average(b: Builder, axes: Axes, dtype: torch.dtype, element: Callable[[Indices], Expr]) -> Value:
-    return axes.reduce(b, "add", dtype, element, lambda summed: summed / axes.count)
 
 
 def _extreme(b: Builder, x: Value, axes: Axes, combine: str, error: type[Exception]) -> Value:
@@ -161,7 +160,7 @@ lowers("aminmax")(lambda *args: [_smallest(*args), _largest(*args)])
 def moments(b: Builder, x: Value, axes: Axes, correction: ExprLike = 0) -> tuple[Value, Value]:
     """The mean and the variance, in the dtype that `x` computes in."""
     wide = dtypes.computed(x.dtype)
-    centre = _average(b, axes, wide, lambda i: x[i])
+    centre = axes.average(b, wide, lambda i: x[i])
 
     def squared_distance(i: Indices) -> Expr:
         distance = x[i] - centre[axes.outer(i)]
@@ -263,25 +262,6 @@ def log_softmax_backward(b: Builder, grad: Value, y: Value, dim: int, *_: Any) -
     axes = Axes.of(y, dim)
     summed = axes.reduce(b, "add", dtypes.computed(y.dtype), lambda i: grad[i])
     return b.map(y.shape, b.dtype, lambda i: grad[i] - apply("exp", y[i]) * summed[axes.outer(i)])
-
-
-@lowers("native_layer_norm")
-def layer_norm(
-    b: Builder, x: Value, trailing: Sequence[Any], weight: Any, bias: Any, eps: Any
-) -> list[Value]:
-    axes, wide = Axes.of(x, range(-len(trailing), 0)), dtypes.computed(x.dtype)
-    for dim, expected in zip(axes.reduced, trailing, strict=True):
-        b.check_equal(x.shape[dim], expected, "layer norm got a dimension of size {}, but normalises {}")
-    centre, variance = moments(b, x, axes)
-    scale = b.map(variance.shape, wide, lambda i: apply("rsqrt", variance[i] + cast(eps, wide)))
-
-    def element(i: Indices) -> Expr:
-        y = (x[i] - centre[axes.outer(i)]) * scale[axes.outer(i)]
-        y = y if weight is None else y * cast(broadcast_element(weight, i, x.shape), wide)
-        return y if bias is None else y + cast(broadcast_element(bias, i, x.shape), wide)
-
-    statistics = (axes.restore(b, converted(b, part, b.traced[1].dtype)) for part in (centre, scale))
-    return [b.map(x.shape, x.dtype, element), *statistics]
 
 
 def _cumulative(combine: str) -> Callable[..., Value]:
