@@ -23,7 +23,7 @@ SOURCE = rf"""
     RUN(convolution_weight_gradient(host, grad_weight, grad_out, input, geometry));                     \
   }}
 """
-OBJECTS = ("convolution", "convolution_xnnpack", "matmul", "gemm", "xnnpack")
+OBJECTS = ("convolution", "convolution_xnnpack", "matmul", "gemm", "matrix", "xnnpack")
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ SOURCE = rf"""
     RUN(matmul(host, out, a, b, bias, frozen));                                                   \
   }}
 """
-OBJECTS = ("matmul", "gemm", "xnnpack")
+OBJECTS = ("matmul", "gemm", "matrix", "xnnpack")
 LAYOUTS = ["rows", "columns", "spaced", "shared"]
 
 

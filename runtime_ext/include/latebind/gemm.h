@@ -1,20 +1,9 @@
 // Matrix products on one thread, for f32 and f64: the core of matmul, convolution and attention.
 #pragma once
 
-#include "latebind/core.h"
+#include "latebind/matrix.h"
 
 namespace lb::gemm {
-
-template <class T>
-struct Matrix {
-  const T* data;
-  i64 row_stride, column_stride;
-
-  Matrix from(i64 row, i64 column) const {
-    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
-  }
-  Matrix transposed() const { return {data, column_stride, row_stride}; }
-};
 
 // out[m, n] = a[m, k] b[k, n] + addend[m, n].
 template <class T>
@@ -52,9 +41,5 @@ void multiply(const Product<T>& product, T* workspace);
 // Copies nothing, so it suits operands that are in cache. The column stride of b must be 1.
 template <class T>
 void multiply_in_place(const Product<T>& product);
-
-// Copies rows x columns of `from` to rows that are `stride` apart.
-template <class T>
-void copy(T* to, i64 stride, Matrix<T> from, i64 rows, i64 columns);
 
 }  // namespace lb::gemm

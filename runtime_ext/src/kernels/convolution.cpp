@@ -85,7 +85,7 @@ void convolve_depthwise(lb_host* host, int threads, View<T, 5> out, const Window
                         const T* bias) {
   const i64 channels = out.size[1], taps = window.taps();
   const Scratch<T> by_tap(host, taps * channels);
-  gemm::copy<T>(by_tap, channels, {ordered, 1, taps}, taps, channels);
+  copy_matrix<T>(by_tap, channels, {ordered, 1, taps}, taps, channels);
   parallel_for(host, threads, out.size[0] * spatial_size(out), 1, [&](i64 begin, i64 end, int) {
     for (i64 pixel = begin; pixel < end; ++pixel) {
       T* sums = out.data + pixel * channels;
@@ -126,7 +126,7 @@ void detail::order_weights(lb_host* host, T* ordered, View<const T, 5> weight, c
       const i64 filter = transposed ? o / size[1] * inputs * stride[0] + o % size[1] * stride[1] : o * stride[0];
       for (i64 tap = 0; tap < taps; tap += run) {
         const i64 line = tap / size[4], start = filter + line / size[3] * stride[2] + line % size[3] * stride[3];
-        gemm::copy<T>(ordered + (o * taps + tap) * inputs, inputs,
+        copy_matrix<T>(ordered + (o * taps + tap) * inputs, inputs,
                       {weight.data + start, run_stride, stride[transposed ? 0 : 1]}, run, inputs);
       }
     }
@@ -216,9 +216,9 @@ void convolution_weight_gradient(lb_host* host, View<T, 5> grad_weight, View<con
         for (i64 i = 0, at = depthwise ? o : o * depth; i < depth; ++i, at += depthwise ? outputs : 1)
           sums[at] += sums[thread * own_size + at];
     if (depthwise)
-      return gemm::copy<T>(grad_weight.data + begin * taps, taps, {sums + begin, 1, outputs}, end - begin, taps);
+      return copy_matrix<T>(grad_weight.data + begin * taps, taps, {sums + begin, 1, outputs}, end - begin, taps);
     for (i64 o = begin; o < end; ++o)
-      gemm::copy<T>(grad_weight.data + o * depth, taps, {sums + o * depth, 1, inputs}, inputs, taps);
+      copy_matrix<T>(grad_weight.data + o * depth, taps, {sums + o * depth, 1, inputs}, inputs, taps);
   });
 }
 

@@ -196,7 +196,7 @@ void pack_panels(T* panels, Matrix<T> b, i64 k, i64 n) {
             native::store(panels + j * k + i * width + v, native::load(b.from(i, 0).data + j + v));
   }
   for (; column < n; column += width)
-    copy(panels + column * k, width, b.from(0, column), k, lesser(width, n - column));
+    copy_matrix(panels + column * k, width, b.from(0, column), k, lesser(width, n - column));
 }
 
 template <class T>
@@ -232,31 +232,6 @@ void multiply_packed(const Product<T>& p, T* workspace) {
 }  // namespace
 
 template <class T>
-void copy(T* to, i64 stride, Matrix<T> from, i64 rows, i64 columns) {
-  constexpr int width = kWidth<T>;
-  if (from.column_stride == 1) {
-    for (i64 row = 0; row < rows; ++row) memcpy(to + row * stride, from.from(row, 0).data, columns * sizeof(T));
-    return;
-  }
-  const i64 whole_rows = from.row_stride == 1 ? rows / width * width : 0;
-  for (i64 column = 0; column < columns; column += width) {
-    const int count = int(lesser(width, columns - column));
-    const T* source = from.from(0, column).data;
-    for (i64 row = 0; row < whole_rows; row += width) {
-      Register<T> tile[width];
-      LB_UNROLL for (int c = 0; c < width; ++c)
-        tile[c] = native::load(source + lesser(c, count - 1) * from.column_stride + row);
-      native::transpose<T>(tile);
-      T* target = to + row * stride + column;
-      if (count == width) LB_UNROLL for (int r = 0; r < width; ++r) native::store(target + r * stride, tile[r]);
-      else LB_UNROLL for (int r = 0; r < width; ++r) native::store_first<T>(target + r * stride, tile[r], count);
-    }
-    for (i64 row = whole_rows; row < rows; ++row)
-      for (int c = 0; c < count; ++c) to[row * stride + column + c] = *from.from(row, column + c).data;
-  }
-}
-
-template <class T>
 i64 workspace_size(i64 n, i64 k) {
   return lesser(k, kBlockDepth) * lesser(ceil_div(n, kPanelWidth<T>) * kPanelWidth<T>, kBlockWidth<T>);
 }
@@ -286,7 +261,6 @@ void multiply(const Product<T>& p, T* workspace) {
 }
 
 #define LB_INSTANTIATE(T)                             \
-  template void copy(T*, i64, Matrix<T>, i64, i64);   \
   template i64 workspace_size<T>(i64, i64);           \
   template void multiply_in_place(const Product<T>&); \
   template void multiply(const Product<T>&, T*);

@@ -74,7 +74,7 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
     char transposed;
     int stride;  // 0 if unusable
   };
-  const auto describe = [](gemm::Matrix<T> x, i64 rows, i64 columns) -> Operand {
+  const auto describe = [](Matrix<T> x, i64 rows, i64 columns) -> Operand {
     if (greater(x.row_stride, x.column_stride) > INT32_MAX) return {};
     if (x.column_stride == 1 && x.row_stride >= columns) return {'N', int(x.row_stride)};
     if (x.row_stride == 1 && x.column_stride >= rows) return {'T', int(x.column_stride)};
@@ -92,7 +92,7 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
   const T one = 1, keep = p.addend ? 1 : 0;
   for (i64 index = 0; index < batch.count; ++index) {
     const gemm::Product<T> each = batch[index];
-    if (p.addend) gemm::copy<T>(each.out, n, {p.addend, 0, 1}, m, n);
+    if (p.addend) copy_matrix<T>(each.out, n, {p.addend, 0, 1}, m, n);
     // BLAS is column-major, so it is given the transposed product.
     blas(&b.transposed, &a.transposed, &n, &m, &k, &one, each.b.data, &b.stride, each.a.data, &a.stride, &keep,
          each.out, &n);
@@ -111,7 +111,7 @@ void run_slice(const xnnpack::Api& api, xnnpack::OperatorPool& pool, const gemm:
   const xnnpack::OperatorPool::Loan op(pool, api, [&](xnnpack::WeightStore* store, xnnpack::Operator* made) {
     const HeapArray<f32> weight(p.n * p.k), bias(p.n);
     if (!pool.is_packed()) {
-      gemm::copy<f32>(weight, p.k, p.b.transposed(), p.n, p.k);
+      copy_matrix<f32>(weight, p.k, p.b.transposed(), p.n, p.k);
       for (i64 i = 0; i < p.n; ++i) bias[i] = p.addend ? p.addend[i] : 0;
     }
     return api.create_fully_connected_nc_f32(p.k, p.n, p.k, p.out_stride, weight, bias, -xnnpack::kUnbounded,
@@ -133,7 +133,7 @@ void multiply_frozen(lb_host* host, Batch<f32> batch, WeightCache& cache) {
     direct = xnnpack::can_over_read(batch[index].a.data + m * k);
   const Scratch<f32> dense(host, direct ? 0 : batch.count * m * k);
   if (!direct) {
-    for (i64 index = 0; index < batch.count; ++index) gemm::copy(dense + index * m * k, k, batch[index].a, m, k);
+    for (i64 index = 0; index < batch.count; ++index) copy_matrix(dense + index * m * k, k, batch[index].a, m, k);
     p.a = {dense, k, 1}, batch.a_stride = m * k;
   }
 
@@ -162,7 +162,7 @@ void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> 
   const i64 count = out.size[0], m = out.size[1], n = out.size[2], k = a.size[2];
   if (count == 0 || m == 0 || n == 0) return;
   // The stride of a dimension of size 1 means nothing, and 1 opens the most paths.
-  const auto matrix = [](View<const T, 3> x) -> gemm::Matrix<T> {
+  const auto matrix = [](View<const T, 3> x) -> Matrix<T> {
     return {x.data, x.size[1] == 1 ? 1 : x.stride[1], x.size[2] == 1 ? 1 : x.stride[2]};
   };
   Batch<T> batch{{m, n, k, out.data, n, matrix(a), matrix(b), bias, 0}, count,
