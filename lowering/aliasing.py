@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from latebind.lowering import ir, positions, scalar, sizes, traced_sizes
+from latebind.lowering import complex_values, ir, positions, scalar, sizes, traced_sizes
 from latebind.lowering.expr import Load, Var, indices_of
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value
@@ -36,12 +36,14 @@ class Aliasing:
     def in_traced_layout(self, node: fx.Node) -> Value:
         """The node's tensor in memory of its own, laid out as in eager."""
         value = self.importer.env[node]
-        if node in self.importer.in_aten or not self.importer.is_native(value):
+        if node in self.importer.in_aten or not (
+            self.importer.is_native(value) or self.importer.is_complex(value)
+        ):
             return value
         if node.op == "placeholder" and node not in self.importer.inlined_params:
             return value
         order = traced_sizes.traced_order(node.meta["val"]) if "val" in node.meta else None
-        return self.b.once(("traced layout", node, value), lambda: self.b.copy(value, order))
+        return self.b.once(("traced layout", node, value), lambda: complex_values.copy(self.b, value, order))
 
     def as_strided(self, node: fx.Node) -> None:
         """Unlike every other operator, `as_strided` sees the memory behind its argument."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from latebind.lowering import expr, ir, scalar, traced_sizes
+from latebind.lowering import complex_values, expr, ir, scalar, traced_sizes
 from latebind.lowering.aliasing import Aliasing
 from latebind.lowering.errors import CompileError
 from latebind.lowering.expr import Expr
@@ -133,7 +133,7 @@ class _Boundary:
         aliased = base.op == "placeholder" or sharers[base] > 1 or base in self.importer.in_aten
         if (aliased or order is None) and (view := self.aliasing.as_view(base, views)) is not None:
             return view
-        return self.b.copy(self.importer.fetch(node), order)
+        return complex_values.copy(self.b, self.importer.fetch(node), order)
 
     def _stores(self, mutations: Sequence[fx.Node]) -> None:
         importer, b = self.importer, self.b
@@ -145,7 +145,8 @@ class _Boundary:
                 converted = broadcast_to(b, source, target.shape, target.dtype)
                 stores.append(ir.Store([], target, b.copy(converted, fixed=False)))
             else:
-                source = b.dense(source) if importer.is_native(source) else source
+                if importer.is_native(source) or importer.is_complex(source):
+                    source = complex_values.copy(b, source)
                 stores.append(ir.Fallback([], aten.copy_.default, (target, source), {}, "its dtype", True))
         for store in stores:
             b.add(store)

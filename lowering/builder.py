@@ -32,8 +32,8 @@ class Builder:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of the operator's first result."""
-        return next(leaf for leaf in ir.leaves(self.traced) if isinstance(leaf, torch.Tensor)).dtype
+        """The dtype of the operator's first result or, if that is complex, of its planes."""
+        return next(leaf for leaf in ir.leaves(self.traced) if isinstance(leaf, torch.Tensor)).dtype.to_real()
 
     # Structure
 

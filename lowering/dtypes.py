@@ -20,6 +20,7 @@ NAMES = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
+COMPLEX = (torch.complex64, torch.complex128)
 NARROW = {
     torch.uint8: torch.int32,
     torch.int8: torch.int32,

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from latebind.lowering import dtypes, ir, scalar, sizes, traced_sizes
+from latebind.lowering import complex_values, dtypes, ir, scalar, sizes, traced_sizes
 from latebind.lowering.builder import Builder
 from latebind.lowering.rules.numbers import item
 from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.traced_sizes import TracedSizes
-from latebind.lowering.values import CPU, Value, dense_strides
+from latebind.lowering.values import CPU, Value, dense_strides, same_strides
 
 _NUMBER_DTYPES = (
     (bool | torch.SymBool, torch.bool),
@@ -28,6 +28,12 @@ def operand(b: Builder, value: Any, traced: Any) -> Any:
     if isinstance(value, Value) and value.dtype in dtypes.NAMES and isinstance(traced, torch.Tensor):
         order = traced_sizes.traced_order(traced)
         return value if order is None and value.strides is not None else b.dense(value, order)
+    if isinstance(value, Value) and value.dtype in dtypes.COMPLEX and isinstance(traced, torch.Tensor):
+        order = traced_sizes.traced_order(traced)
+        if order is not None and not same_strides(
+            value.shape, value.strides or (), dense_strides(value.shape, order)
+        ):
+            return complex_values.copy(b, value, order)
     return value
 
 

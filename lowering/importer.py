@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from latebind.lowering import dtypes, fallbacks, ir, sizes
+from latebind.lowering import complex_values, dtypes, fallbacks, ir, sizes
 from latebind.lowering.aliasing import Aliasing
 from latebind.lowering.builder import Builder
 from latebind.lowering.errors import Location, Unsupported
-from latebind.lowering.registry import RULES, Rule
+from latebind.lowering.registry import COMPLEX_RULES, RULES, Rule
 from latebind.lowering.rules import numbers
 from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.traced_sizes import TracedSizes
@@ -115,20 +115,26 @@ class Importer:
     def is_native(self, tensor: torch.Tensor | Value, any_dtype: bool = False) -> bool:
         return tensor.device.type in self.native_devices and (any_dtype or tensor.dtype in dtypes.NAMES)
 
+    def is_complex(self, tensor: torch.Tensor | Value) -> bool:
+        """Whether it is complex, with planes that are native."""
+        return tensor.device.type in self.native_devices and tensor.dtype in dtypes.COMPLEX
+
     def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if node.target in numbers.FUNCTIONS:
             return numbers.FUNCTIONS[node.target](self.b, *args, **kwargs)
-        rule = _rule_for(node.target)
-        if rule is None:
-            raise Unsupported("it has no rule")
         results = [leaf for leaf in ir.leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
-        for tensor in (*_traced_inputs(node), *results):
-            if not self.is_native(tensor, rule.any_dtype):
+        tensors = [*_traced_inputs(node), *results]
+        is_complex = any(tensor.is_complex() for tensor in tensors) or any(
+            isinstance(leaf, complex) for leaf in ir.leaves([args, kwargs])
+        )
+        rule = _rule_for(node.target, is_complex)
+        if rule is None:
+            raise Unsupported("it has no rule for complex numbers" if is_complex else "it has no rule")
+        for tensor in tensors:
+            if not (self.is_native(tensor, rule.any_dtype) or self.is_complex(tensor)):
                 raise Unsupported(f"it has a {dtypes.name(tensor.dtype)} tensor on {tensor.device.type}")
-            if tensor.is_conj() or tensor.is_neg():
-                raise Unsupported("it has a lazily conjugated or negated tensor")
-        if any(isinstance(leaf, complex) for leaf in ir.leaves([args, kwargs])):
-            raise Unsupported("it has a complex number")
+        if any(map(_is_lazy_input, node.all_input_nodes)):
+            raise Unsupported("it has a lazily conjugated or negated input")
         if isinstance(node.target, torch._ops.OpOverload):
             return rule.lower(self.b, *_in_schema_order(node.target, args, kwargs))
         return rule.lower(self.b, *args, **kwargs)
@@ -197,6 +203,9 @@ class Importer:
     def _relabelled(self, value: Value, shape: Sequence[Size]) -> Value:
         if tuple(shape) == value.shape:
             return value
+        if self.is_complex(value):
+            planes = complex_values.planes(self.b, value)
+            return complex_values.from_planes(self.b, *(self._relabelled(plane, shape) for plane in planes))
         if not self.is_native(value):
             return self.b.view(value, shape, value.strides or (), sizes.ZERO)
         outer, self.b.device = self.b.device, value.device
@@ -205,10 +214,23 @@ class Importer:
         return relabelled
 
 
-def _rule_for(target: Any) -> Rule | None:
-    if isinstance(target, torch._ops.HigherOrderOperator):
-        return RULES.get(f"{target.namespace}::{target.name()}")
-    return RULES.get(target.name()) if isinstance(target, torch._ops.OpOverload) else None
+def _rule_for(target: Any, is_complex: bool) -> Rule | None:
+    if not isinstance(target, torch._ops.OperatorBase):
+        return None
+    is_region = isinstance(target, torch._ops.HigherOrderOperator)
+    name = f"{target.namespace}::{target.name()}" if is_region else target.name()
+    rule = RULES.get(name)
+    return COMPLEX_RULES.get(name) if is_complex and not (rule and rule.any_dtype) else rule
+
+
+def _is_lazy_input(node: fx.Node) -> bool:
+    """Only an input's memory can differ from its values: rules and fallbacks resolve their results."""
+    traced = node.meta.get("val")
+    return (
+        node.op == "placeholder"
+        and isinstance(traced, torch.Tensor)
+        and (traced.is_conj() or traced.is_neg())
+    )
 
 
 def _traced_inputs(node: fx.Node) -> list[torch.Tensor]:

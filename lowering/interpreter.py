@@ -165,7 +165,7 @@ class _Machine:
     def run_fallback(self, op: ir.Fallback) -> None:
         returned = op.target(*self.read(op.args), **self.read(op.kwargs))
         contents = [
-            torch.as_tensor(x, dtype=value.dtype)
+            torch.as_tensor(x, dtype=value.dtype).resolve_conj().resolve_neg()
             for x, value in zip(results_of(returned), op.tensors, strict=True)
         ]
         for symbol, (position, kind, dim) in ir.fallback_symbols(op).items():

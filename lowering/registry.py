@@ -18,10 +18,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Rule:
     lower: Callable[..., Any]
-    any_dtype: bool  # also sees tensors that expressions cannot compute with, such as complex ones
+    any_dtype: bool  # also sees tensors that expressions cannot compute with, such as quantised ones
 
 
 RULES: dict[str, Rule] = {}
+# For calls with a complex operand or result, which the rules above do not see.
+COMPLEX_RULES: dict[str, Rule] = {}
 
 
 def lowers(names: str, any_dtype: bool = False) -> Callable[[F], F]:
@@ -29,13 +31,20 @@ def lowers(names: str, any_dtype: bool = False) -> Callable[[F], F]:
 
     Names are text so that a rule needs neither its library imported nor every release to have it.
     """
+    return _registrar(RULES, names, any_dtype)
 
+
+def lowers_complex(names: str) -> Callable[[F], F]:
+    return _registrar(COMPLEX_RULES, names, False)
+
+
+def _registrar(table: dict[str, Rule], names: str, any_dtype: bool) -> Callable[[F], F]:
     def register(rule: F) -> F:
         for name in names.split():
             qualified = name if "::" in name else f"aten::{name}"
-            if qualified in RULES:
+            if qualified in table:
                 raise ValueError(f"two rules for {qualified}")
-            RULES[qualified] = Rule(rule, any_dtype)
+            table[qualified] = Rule(rule, any_dtype)
         return rule
 
     return register
@@ -44,7 +53,7 @@ def lowers(names: str, any_dtype: bool = False) -> Callable[[F], F]:
 def native_operators() -> frozenset[torch._ops.OpOverload]:
     """The operators that have a rule, among those that are loaded."""
     found = []
-    for qualified in RULES:
+    for qualified in {**RULES, **COMPLEX_RULES}:
         namespace, _, name = qualified.partition("::")
         packet, _, overload = name.partition(".")
         found.append(

@@ -1,9 +1,11 @@
 """Lowering rules, one module for each family of operators. Importing this registers them all."""
 
 from latebind.lowering.rules import (  # noqa: F401
+    complex,
     control,
     convolution,
     creation,
+    fourier,
     indexing,
     joining,
     matmul,

@@ -142,7 +142,7 @@ def _floor_of_ratio(x: Expr, y: Expr) -> Expr:
 
 
 _add = _arithmetic(operator.add, operator.add)
-_MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan log2".split()
+_MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan log2"
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     operator.add: _add,
@@ -180,7 +180,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     round: _round,
     **{
         function: lambda b, x, name=name: scalar.apply(name, _float(x))
-        for name in _MATH
+        for name in _MATH.split()
         for function in (getattr(math, name), getattr(torch, f"_sym_{name}"))
     },
 }

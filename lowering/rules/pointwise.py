@@ -23,7 +23,7 @@ Formula = Callable[..., ExprLike]
 def elementwise(
     b: Builder, operands: Sequence[Any], formula: Formula, dtype: torch.dtype | None = None
 ) -> Value:
-    """`formula` over broadcast operands: tensors, numbers or None. It computes in `dtype`, else the result's."""
+    """`formula` over broadcast tensors, numbers or None. It computes in `dtype`, else the result's."""
     common = dtype or b.dtype
     shape = broadcast_shape(b, *(x.shape for x in operands if isinstance(x, Value)))
 
@@ -77,10 +77,11 @@ def _on_floats(name: str) -> Formula:
     return lambda x: apply(name, x) if _is_float(x) else x
 
 
-for _name in (
+_SAME_NAME = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh"
     " atanh erf erfc sigmoid lgamma neg atan2 hypot nextafter minimum maximum"
-).split():
+)
+for _name in _SAME_NAME.split():
     pointwise(_name, _function(_name))
 for _name in ("floor", "ceil", "trunc", "round"):
     pointwise(_name, _on_floats(_name))
@@ -138,6 +139,7 @@ pointwise("sub.Tensor sub.Scalar", lambda x, y, alpha: x - y * alpha)
 pointwise("rsub.Tensor rsub.Scalar", lambda x, y, alpha: y - x * alpha)
 pointwise("mul.Tensor mul.Scalar", _function("mul"))
 pointwise("div.Tensor div.Scalar", _function("div"))
+pointwise("_neg_view", _function("neg"))
 pointwise("reciprocal", lambda x: 1 / x)
 pointwise("abs", lambda x: x if x.dtype == torch.bool else apply("abs", x))
 pointwise("sign sgn", _sign)
