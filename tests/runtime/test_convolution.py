@@ -67,7 +67,7 @@ def layers(rank: int, transposed: bool, dtype: torch.dtype) -> Iterator[Layer]:
         return [unused] * (3 - rank) + random.choices(choices, k=rank)
 
     channels = [(1, 1, 3), (1, 5, 18), (1, 32, 24), (3, 2, 4), (19, 1, 1), (4, 1, 2)]
-    for trial, (groups, inputs, outputs) in enumerate(channels * (2 if rank == 3 else 6)):
+    for trial, (groups, inputs, outputs) in enumerate(channels * (3 if rank == 3 else 6)):
         plain = trial < len(channels)
         stride, dilation = per_axis(1, 1, *([] if plain else [2, 3])), per_axis(1, 1, 1, 2)
         padding = per_axis(0, 0, *([] if plain else [1, 3]))

@@ -1,13 +1,9 @@
-// The part of convolution that runs in XNNPACK.
+// Convolution by XNNPACK's own convolution operators.
 #pragma once
 
 #include "latebind/convolution.h"
 
 namespace lb::detail {
-
-// Copies `weight` to the order [output channel, tap, input channel of the group].
-template <class T>
-void order_weights(lb_host* host, T* ordered, View<const T, 5> weight, const ConvolutionGeometry& geometry);
 
 // Returns false, having done nothing, if XNNPACK cannot express the geometry or is absent and not needed.
 bool convolve_in_xnnpack(lb_host* host, View<f32, 5> out, View<const f32, 5> input, View<const f32, 5> weight,

@@ -1,109 +1,187 @@
-// Convolution as matrix products: a tile of output pixels at a time, with each one's inputs copied to a row.
+// Convolution as matrix products, in which a row holds everything that one output pixel reads.
 #include "latebind/convolution.h"
 
+#include "latebind/convolution_window.h"
 #include "latebind/convolution_xnnpack.h"
 #include "latebind/gemm.h"
 #include "latebind/matmul.h"
-#include "latebind/simd.h"
 
 namespace lb {
 namespace {
 
+using namespace detail;
+
 constexpr i64 kTilePixels = 96;
 
+// On x86, XNNPACK's convolution runs at under half the speed of a matrix product, its own included.
+#ifdef __x86_64__
+constexpr bool kPrefersMatmul = true;
+#else
+constexpr bool kPrefersMatmul = false;
+#endif
+
 template <class T>
-i64 spatial_size(const View<T, 5>& x) { return x.size[2] * x.size[3] * x.size[4]; }
-
-// Finds the input pixels that the taps of an output pixel read.
-template <class T>
-struct Window {
-  View<const T, 5> input;
-  const i64 *out_size, *kernel_size;  // D, H, W
-  const ConvolutionGeometry& geometry;
-  bool transposed;
-
-  i64 taps() const { return kernel_size[0] * kernel_size[1] * kernel_size[2]; }
-
-  // Negative where the tap falls on padding, or between the pixels of a transposed convolution's input.
-  LB_INLINE i64 source(int axis, i64 position, i64 tap) const {
-    const i64 stride = geometry.stride[axis], shift = tap * geometry.dilation[axis] - geometry.padding[axis];
-    const i64 at = !transposed ? position * stride + shift
-                   : (position - shift) % stride ? -1 : (position - shift) / stride;
-    return at < input.size[2 + axis] ? at : -1;
-  }
-
-  // Calls visit(tap, channels) for each tap, with null for a pixel that does not exist.
-  template <class Visit>
-  LB_INLINE void for_taps(i64 pixel, const Visit& visit) const {
-    const i64 x = pixel % out_size[2], row = pixel / out_size[2];
-    const i64 y = row % out_size[1], z = row / out_size[1] % out_size[0], image = row / out_size[1] / out_size[0];
-    i64 tap = 0;
-    for (i64 i = 0; i < kernel_size[0]; ++i) {
-      for (i64 j = 0; j < kernel_size[1]; ++j) {
-        const i64 d = source(0, z, i), h = source(1, y, j);
-        const i64 line = ((image * input.size[2] + d) * input.size[3] + h) * input.size[4];
-        for (i64 k = 0; k < kernel_size[2]; ++k) {
-          const i64 w = source(2, x, k);
-          visit(tap++, (d | h | w) < 0 ? nullptr : input.data + (line + w) * input.size[1]);
-        }
-      }
-    }
-  }
-
-  // Fills rows[pixel, tap, channel] for one group's channels.
-  void unfold(T* rows, i64 first_pixel, i64 pixels, i64 group) const {
-    const i64 channels = input.size[1] / geometry.groups;
-    for (i64 pixel = first_pixel; pixel < first_pixel + pixels; ++pixel) {
-      for_taps(pixel, [&](i64, const T* from) LB_LAMBDA {
-        if (!from) memset(rows, 0, channels * sizeof(T));
-        else if (channels == 1) *rows = from[group];
-        else memcpy(rows, from + group * channels, channels * sizeof(T));
-        rows += channels;
-      });
-    }
-  }
+struct OrderedWeights : WeightCache::Entry {
+  explicit OrderedWeights(i64 count) : ordered(count) {}
+  HeapArray<T> ordered;
+  WeightCache packed;
 };
 
 template <class T>
-bool is_pointwise(View<T, 5> out, View<const T, 5> input, View<const T, 5> weight, const ConvolutionGeometry& g) {
-  for (int axis = 0; axis < 3; ++axis)
-    if (g.stride[axis] != 1 || g.padding[axis] != 0 || out.size[2 + axis] != input.size[2 + axis]) return false;
-  return g.groups == 1 && spatial_size(weight) == 1;
-}
+struct Convolution {
+  lb_host* host;
+  View<T, 5> out;
+  View<const T, 5> input, weight;
+  const T* bias;
+  const ConvolutionGeometry& geometry;
+  const i64 pixels = out.size[0] * spatial_size(out), inputs = input.size[1], outputs = out.size[1];
+  const i64 groups = geometry.groups, taps = spatial_size(weight), depth = taps * inputs / groups;
 
-// With a channel to a group, products are one column wide, so these vectorise across groups instead.
-template <class T>
-LB_INLINE void add_products(T* sums, const T* a, const T* b, i64 count) {
-  i64 i = 0;
-  for (constexpr AllLanes all; i + kLanes <= count; i += kLanes)
-    store(sums + i, mul_add(load(a + i, all), load(b + i, all), load(sums + i, all)), all);
-  for (; i < count; ++i) sums[i] = mul_add(a[i], b[i], sums[i]);
-}
+  void run(WeightCache* frozen) const {
+    if (pixels == 0 || outputs == 0) return;
+    if (is_pointwise()) {
+      const int axis = geometry.transposed ? 0 : 1;
+      return multiply(out.data, input.data, pixels, inputs, outputs,
+                      {weight.data, weight.stride[axis], weight.stride[1 - axis]}, bias, frozen);
+    }
+    if constexpr (kSame<T, f32>) {
+      const bool as_matmul = kPrefersMatmul && groups == 1;
+      if (!as_matmul && convolve_in_xnnpack(host, out, input, weight, bias, geometry, frozen)) return;
+    }
 
-template <class T>
-void convolve_depthwise(lb_host* host, int threads, View<T, 5> out, const Window<T>& window, const T* ordered,
-                        const T* bias) {
-  const i64 channels = out.size[1], taps = window.taps();
-  const Scratch<T> by_tap(host, taps * channels);
-  copy_matrix<T>(by_tap, channels, {ordered, 1, taps}, taps, channels);
-  parallel_for(host, threads, out.size[0] * spatial_size(out), 1, [&](i64 begin, i64 end, int) {
-    for (i64 pixel = begin; pixel < end; ++pixel) {
-      T* sums = out.data + pixel * channels;
-      bias ? memcpy(sums, bias, channels * sizeof(T)) : memset(sums, 0, channels * sizeof(T));
-      window.for_taps(pixel, [&](i64 tap, const T* from) LB_LAMBDA {
-        if (from) add_products<T>(sums, from, by_tap + tap * channels, channels);
+    const bool depthwise = is_depthwise(inputs, outputs, groups), taps_first = depthwise || folds();
+    if (frozen && groups == 1) {
+      const auto entry = frozen->get<OrderedWeights<T>>(ConvolutionKey<T>(weight, bias, geometry, 0), [&] {
+        auto* made = new OrderedWeights<T>(outputs * depth);
+        order_weights<T>(host, made->ordered, weight, geometry, taps_first);
+        return made;
+      });
+      return run_ungrouped(entry->ordered, &entry->packed);
+    }
+    const Scratch<T> ordered(host, outputs * depth);
+    order_weights<T>(host, ordered, weight, geometry, taps_first);
+    if (groups == 1) run_ungrouped(ordered, nullptr);
+    else if (depthwise) run_depthwise(ordered);
+    else run_grouped(ordered);
+  }
+
+  Window<T> window() const { return {input, out.size + 2, weight.size + 2, geometry, geometry.transposed}; }
+
+  bool is_pointwise() const {
+    for (int axis = 0; axis < 3; ++axis)
+      if (geometry.stride[axis] != 1 || geometry.padding[axis] || out.size[2 + axis] != input.size[2 + axis])
+        return false;
+    return groups == 1 && taps == 1;
+  }
+
+  // The unfolded rows of a strided transposed convolution would be mostly zeros.
+  bool folds() const {
+    return geometry.transposed && groups == 1 && geometry.stride[0] * geometry.stride[1] * geometry.stride[2] > 1;
+  }
+
+  void multiply(T* to, const T* rows, i64 m, i64 k, i64 n, Matrix<T> b, const T* shift, WeightCache* frozen) const {
+    matmul<T>(host, {to, {1, m, n}, {0, n, 1}}, {rows, {1, m, k}, {0, k, 1}},
+              {b.data, {1, k, n}, {0, b.row_stride, b.column_stride}}, shift, frozen);
+  }
+
+  void start_with_bias(T* pixel) const {
+    bias ? memcpy(pixel, bias, outputs * sizeof(T)) : memset(pixel, 0, outputs * sizeof(T));
+  }
+
+  void run_ungrouped(const T* ordered, WeightCache* packed) const {
+    if (folds()) return multiply_and_fold(ordered, packed);
+    // Each thread's rows fit in its L2 cache, unless there would be too few to repay packing the weights.
+    const i64 most = host->threads * greater(2 * kTilePixels, 49152 / greater(1, depth));
+    const i64 chunk = ceil_div(pixels, ceil_div(pixels, most));
+    const Scratch<T> rows(host, chunk * depth);
+    for (i64 first = 0; first < pixels; first += chunk) {
+      const i64 count = lesser(chunk, pixels - first);
+      parallel_for(host, threads_for(host, count * (depth + 20.)), count, 1, [&](i64 begin, i64 end, int) {
+        window().unfold(rows + begin * depth, first + begin, end - begin, 0);
+      });
+      multiply(out.data + first * outputs, rows, count, depth, outputs, {ordered, 1, depth}, bias, packed);
+    }
+  }
+
+  // Computes what each input pixel gives through each tap, and adds those up, a row of the output at a time.
+  void multiply_and_fold(const T* ordered, WeightCache* packed) const {
+    const i64 images = out.size[0], area = spatial_size(input), columns = taps * outputs;
+    const i64 chunk = lesser(images, greater(1, host->threads * 65536 / greater(1, area * columns)));
+    const Scratch<T> terms(host, chunk * area * columns);
+    Window<T> over_terms = window();
+    over_terms.input.data = terms, over_terms.input.size[1] = columns;
+    for (i64 first = 0; first < images; first += chunk) {
+      const i64 count = lesser(chunk, images - first);
+      multiply(terms, input.data + first * area * inputs, count * area, inputs, columns, {ordered, 1, inputs},
+               nullptr, packed);
+      const int threads = threads_for(host, double(count) * area * columns);
+      parallel_for(host, threads, count * out.size[2] * out.size[3], 1, [&](i64 begin, i64 end, int) {
+        for (i64 row = begin; row < end; ++row) {
+          const Pixel start(out.size + 2, row * out.size[4]);
+          fold_row(out.data + (first * spatial_size(out) + start.index) * outputs, start, over_terms);
+        }
       });
     }
-  });
-}
+  }
+
+  void fold_row(T* row, const Pixel& start, const Window<T>& over_terms) const {
+    const i64 width = out.size[4], channels = outputs, columns = taps * channels;
+    for (i64 x = 0; x < width; ++x) start_with_bias(row + x * channels);
+    over_terms.for_rows(start, [&](i64 tap, const T* terms) {
+      for (i64 source = 0; terms && source < input.size[4]; ++source) {
+        for (i64 k = 0; k < weight.size[4]; ++k) {
+          const i64 x = source * geometry.stride[2] + k * geometry.dilation[2] - geometry.padding[2];
+          if (x < 0 || x >= width) continue;
+          T* to = row + x * channels;
+          const T* from = terms + source * columns + (tap + k) * channels;
+          i64 i = 0;
+          for (constexpr AllLanes all; i + kLanes <= channels; i += kLanes)
+            store(to + i, load(to + i, all) + load(from + i, all), all);
+          for (; i < channels; ++i) to[i] += from[i];
+        }
+      }
+    });
+  }
+
+  void run_depthwise(const T* by_tap) const {
+    parallel_for(host, threads_for(host, double(pixels) * taps * outputs), pixels, 1, [&](i64 begin, i64 end, int) {
+      const Window<T> taps_of = window();
+      for (Pixel pixel(out.size + 2, begin); pixel.index < end; ++pixel) {
+        T* sums = out.data + pixel.index * outputs;
+        start_with_bias(sums);
+        taps_of.for_taps(pixel, [&](i64 tap, const T* from) LB_LAMBDA {
+          add_products<T>(sums, from, by_tap + tap * outputs, outputs);
+        });
+      }
+    });
+  }
+
+  void run_grouped(const T* ordered) const {
+    const i64 filters = outputs / groups, workspace = gemm::workspace_size<T>(filters, depth);
+    const i64 own_size = ceil_div(workspace + lesser(pixels, kTilePixels) * depth, kLanes) * kLanes;
+    const int threads = threads_for(host, double(pixels) * depth * (outputs / 8. + groups));
+    const Scratch<T> scratch(host, threads * own_size);
+    parallel_for(host, threads, pixels, 1, [&](i64 begin, i64 end, int thread) {
+      T *own = scratch + thread * own_size, *rows = own + workspace;
+      for (i64 first = begin; first < end; first += kTilePixels) {
+        const i64 count = lesser(kTilePixels, end - first);
+        for (i64 group = 0, column = 0; group < groups; ++group, column += filters) {
+          window().unfold(rows, first, count, group);
+          gemm::multiply<T>({count, filters, depth, out.data + first * outputs + column, outputs, {rows, depth, 1},
+                             {ordered + column * depth, 1, depth}, bias ? bias + column : nullptr, 0}, own);
+        }
+      }
+    });
+  }
+};
 
 // Adds the share of pixels [begin, end) to sums[tap, channel].
 template <class T>
 void add_depthwise_gradient(T* sums, const Window<T>& window, const T* grad_out, i64 begin, i64 end) {
   const i64 channels = window.input.size[1];
-  for (i64 pixel = begin; pixel < end; ++pixel) {
+  for (Pixel pixel(window.out_size, begin); pixel.index < end; ++pixel) {
     window.for_taps(pixel, [&](i64 tap, const T* from) LB_LAMBDA {
-      if (from) add_products(sums + tap * channels, from, grad_out + pixel * channels, channels);
+      add_products(sums + tap * channels, from, grad_out + pixel.index * channels, channels);
     });
   }
 }
@@ -111,66 +189,9 @@ void add_depthwise_gradient(T* sums, const Window<T>& window, const T* grad_out,
 }  // namespace
 
 template <class T>
-void detail::order_weights(lb_host* host, T* ordered, View<const T, 5> weight, const ConvolutionGeometry& geometry) {
-  const i64 groups = geometry.groups, taps = spatial_size(weight), *size = weight.size, *stride = weight.stride;
-  const bool transposed = geometry.transposed;
-  const i64 inputs = transposed ? size[0] / groups : size[1], outputs = transposed ? size[1] * groups : size[0];
-  // Spatial dimensions that follow each other in memory are copied as one.
-  i64 run = size[4], run_stride = stride[4];
-  for (int axis = 3; axis >= 2 && (run == 1 || size[axis] == 1 || stride[axis] == run * run_stride); --axis) {
-    if (run == 1) run_stride = stride[axis];
-    run *= size[axis];
-  }
-  parallel_for(host, threads_for(host, double(outputs) * taps * inputs), outputs, 1, [&](i64 begin, i64 end, int) {
-    for (i64 o = begin; o < end; ++o) {
-      const i64 filter = transposed ? o / size[1] * inputs * stride[0] + o % size[1] * stride[1] : o * stride[0];
-      for (i64 tap = 0; tap < taps; tap += run) {
-        const i64 line = tap / size[4], start = filter + line / size[3] * stride[2] + line % size[3] * stride[3];
-        copy_matrix<T>(ordered + (o * taps + tap) * inputs, inputs,
-                      {weight.data + start, run_stride, stride[transposed ? 0 : 1]}, run, inputs);
-      }
-    }
-  });
-}
-
-template <class T>
 void convolution(lb_host* host, View<T, 5> out, View<const T, 5> input, View<const T, 5> weight,
                  const T* bias, const ConvolutionGeometry& geometry, WeightCache* frozen) {
-  const i64 pixels = out.size[0] * spatial_size(out), inputs = input.size[1], outputs = out.size[1];
-  if (pixels == 0 || outputs == 0) return;
-  if (is_pointwise(out, input, weight, geometry)) {
-    const int in_axis = geometry.transposed ? 0 : 1;
-    return matmul<T>(host, {out.data, {1, pixels, outputs}, {0, outputs, 1}},
-                     {input.data, {1, pixels, inputs}, {0, inputs, 1}},
-                     {weight.data, {1, inputs, outputs}, {0, weight.stride[in_axis], weight.stride[1 - in_axis]}},
-                     bias, frozen);
-  }
-  if constexpr (kSame<T, f32>)
-    if (detail::convolve_in_xnnpack(host, out, input, weight, bias, geometry, frozen)) return;
-
-  const Window<T> window{input, out.size + 2, weight.size + 2, geometry, geometry.transposed};
-  const i64 groups = geometry.groups, depth = window.taps() * inputs / groups, columns = outputs / groups;
-  const Scratch<T> ordered(host, outputs * depth);
-  detail::order_weights<T>(host, ordered, weight, geometry);
-  const int threads = threads_for(host, double(pixels) * depth * (outputs / 8. + groups));
-  if (inputs == groups && outputs == groups && groups > 1)
-    return convolve_depthwise<T>(host, threads, out, window, ordered, bias);
-
-  const i64 workspace = gemm::workspace_size<T>(columns, depth);
-  const i64 own_size = ceil_div(workspace + lesser(pixels, kTilePixels) * depth, kLanes) * kLanes;
-  const Scratch<T> scratch(host, threads * own_size);
-  parallel_for(host, threads, pixels, 1, [&](i64 begin, i64 end, int thread) {
-    T *own = scratch + thread * own_size, *rows = own + workspace;
-    for (i64 first = begin; first < end; first += kTilePixels) {
-      const i64 count = lesser(kTilePixels, end - first);
-      for (i64 group = 0; group < groups; ++group) {
-        const i64 column = group * columns;
-        window.unfold(rows, first, count, group);
-        gemm::multiply<T>({count, columns, depth, out.data + first * outputs + column, outputs, {rows, depth, 1},
-                           {ordered + column * depth, 1, depth}, bias ? bias + column : nullptr, 0}, own);
-      }
-    }
-  });
+  Convolution<T>{host, out, input, weight, bias, geometry}.run(frozen);
 }
 
 template <class T>
@@ -183,8 +204,8 @@ void convolution_weight_gradient(lb_host* host, View<T, 5> grad_weight, View<con
   const i64 pixels = gradient.size[0] * spatial_size(gradient), groups = geometry.groups, taps = window.taps();
   const i64 outputs = grad_weight.size[0], inputs = grad_weight.size[1], depth = taps * inputs;
   const i64 size = outputs * depth, filters = outputs / groups;
-  if (size == 0) return;
-  const bool depthwise = inputs == 1 && filters == 1 && groups > 1;
+  if (size == 0 || pixels == 0) return (void)memset(grad_weight.data, 0, size * sizeof(T));
+  const bool depthwise = is_depthwise(inputs * groups, outputs, groups);
 
   // Each thread sums its pixels into weights of its own, so it needs enough of them to repay adding those up.
   const int wanted = threads_for(host, double(pixels) * depth * (outputs / 8. + groups));
@@ -223,7 +244,6 @@ void convolution_weight_gradient(lb_host* host, View<T, 5> grad_weight, View<con
 }
 
 #define LB_INSTANTIATE(T)                                                                              \
-  template void detail::order_weights(lb_host*, T*, View<const T, 5>, const ConvolutionGeometry&);     \
   template void convolution(lb_host*, View<T, 5>, View<const T, 5>, View<const T, 5>, const T*,        \
                             const ConvolutionGeometry&, WeightCache*);                                 \
   template void convolution_weight_gradient(lb_host*, View<T, 5>, View<const T, 5>, View<const T, 5>,  \

@@ -2,6 +2,7 @@
 // fixed when it is made, so it has none along that axis, and a band that needs some is copied with zeros.
 #include "latebind/convolution_xnnpack.h"
 
+#include "latebind/convolution_window.h"
 #include "latebind/xnnpack.h"
 
 namespace lb::detail {
@@ -153,15 +154,7 @@ bool convolve_in_xnnpack(lb_host* host, View<f32, 5> out, View<const f32, 5> inp
   const xnnpack::Api* api = frozen ? &xnnpack::require(host) : xnnpack::find(host);
   if (!api) return false;
 
-  struct {
-    View<const f32, 5> weight;
-    const f32* bias;
-    i64 stride[3], padding[3], dilation[3], groups, transposed, axis;
-  } key{weight, bias, {}, {}, {}, geometry.groups, geometry.transposed, axis};
-  for (int i = 0; i < 3; ++i) {
-    key.stride[i] = geometry.stride[i], key.padding[i] = geometry.padding[i];
-    key.dilation[i] = geometry.dilation[i];
-  }
+  const ConvolutionKey<f32> key(weight, bias, geometry, axis);
   WeightCache for_this_call;
   WeightCache& cache = frozen ? *frozen : for_this_call;
   const auto packed = cache.get<PackedConvolution>(key, [] { return new PackedConvolution; });
