@@ -12,14 +12,22 @@ from latebind._torch_private.decompositions import OpOverload, pytorch_decomposi
 from latebind._torch_private.questions import Scope, inside
 from latebind._torch_private.symbols import UnansweredQuestion, is_late
 
-_BEYOND_CORE = ["_adaptive_avg_pool2d_backward", "_batch_norm_no_update", "_batch_norm_with_update", "_batch_norm_with_update_functional", "_euclidean_dist", "_log_softmax", "_native_batch_norm_legit", "_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training", "_softmax", "addmv", "batch_norm_backward", "bucketize", "dist", "elu", "embedding_dense_backward", "gelu", "grid_sampler_2d", "hardtanh", "leaky_relu", "linalg_vector_norm", "native_batch_norm", "native_batch_norm_backward", "native_dropout", "native_group_norm", "native_layer_norm", "nll_loss2d_backward", "nll_loss2d_forward", "tril_indices", "triu_indices", "upsample_nearest2d_backward"]
+_BEYOND_CORE = """
+    _adaptive_avg_pool2d_backward _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional _euclidean_dist _log_softmax _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax addmv
+    batch_norm_backward bucketize dist elu embedding_dense_backward gelu grid_sampler_2d hardtanh leaky_relu
+    linalg_vector_norm native_batch_norm native_batch_norm_backward native_dropout native_group_norm
+    native_layer_norm nll_loss2d_backward nll_loss2d_forward tril_indices triu_indices
+    upsample_nearest2d_backward
+"""
 # These decompositions take an operand of late size to be non-empty.
 _ASSUME_ELEMENTS = ("isin",)
 
 
 @functools.cache
 def decomposition_table(native_operators: frozenset[OpOverload]) -> dict[OpOverload, Function]:
-    table = pytorch_decompositions(getattr(torch.ops.aten, name) for name in _BEYOND_CORE)
+    table = pytorch_decompositions(getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split())
     return {op: _unless_it_asks(op, rule) for op, rule in table.items() if op not in native_operators}
 
 

@@ -21,6 +21,7 @@ from latebind._capture.refusal import refusal
 from latebind._capture.table import REPLACEMENTS, Function, late
 from latebind._capture.whole_call import is_repeatable
 from latebind._torch_private import (
+    cached_row_lengths,
     frames,
     function_replacement,
     node_evaluation,
@@ -36,6 +37,7 @@ def install(backend_type: type) -> None:
     hooks.install()
     node_evaluation.install(_evaluate)
     row_length_attributes.install()
+    cached_row_lengths.install()
     function_replacement.install(REPLACEMENTS)
     packed_sequences.install()
     frames.install(backend_type, refusal)

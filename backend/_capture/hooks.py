@@ -9,6 +9,7 @@ from latebind._capture.table import SHAPE_RULES
 from latebind._torch_private import (
     branch_merge,
     branch_results,
+    branch_scope,
     fake_dispatch,
     questions,
     ragged_size_guards,
@@ -21,6 +22,7 @@ def install() -> None:
     fake_dispatch.install(SHAPE_RULES)
     branch_results.install()
     branch_merge.install()
+    branch_scope.install()
     row_lengths.install()
     questions.install()
     ragged_size_guards.install()

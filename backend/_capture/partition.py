@@ -20,9 +20,12 @@ from latebind._torch_private.decompositions import OpOverload
 from latebind._torch_private.symbols import estimate, is_late
 
 _SELECTIONS = frozenset({"index", "masked_select", "nonzero"})
-_FUSIBLE = _SELECTIONS | frozenset(
-    ["_to_copy", "_unsafe_index", "_unsafe_view", "arange", "cat", "clone", "constant_pad_nd", "embedding", "empty", "empty_like", "flip", "full", "full_like", "gather", "index_select", "lift_fresh_copy", "masked_fill", "new_full", "new_ones", "new_zeros", "ones", "ones_like", "repeat", "scalar_tensor", "segment_expand", "tril", "triu", "zeros", "zeros_like"]
-)
+_CHEAP = """
+    _to_copy _unsafe_index _unsafe_view arange cat clone constant_pad_nd embedding empty empty_like flip
+    full full_like gather index_select lift_fresh_copy masked_fill new_full new_ones new_zeros ones
+    ones_like repeat scalar_tensor segment_expand tril triu zeros zeros_like
+"""
+_FUSIBLE = _SELECTIONS | frozenset(_CHEAP.split())
 _OVERWRITTEN_COST = 2**80
 _SOURCE, _SINK = "forward", "backward"
 
@@ -97,7 +100,7 @@ def _is_fusible(node: Node) -> bool:
 
 
 def _decides_a_size(node: Node) -> bool:
-    """Whether this is the mask of a selection. Computed again it could round differently, and so could the count."""
+    """Whether this is a selection's mask. Computed again it could round to another count."""
     value = node.meta.get("val")
     is_mask = isinstance(value, torch.Tensor) and value.dtype in (torch.bool, torch.uint8)
     return any(

@@ -11,6 +11,6 @@ def refusal(question: UnansweredQuestion, stack_trace: str | None) -> CaptureErr
         f"latebind cannot trace this line as one graph: it needs the value of `{question.cond}`, "
         "which depends on data.",
         Location.from_stack_trace(stack_trace),
-        "Sizes may depend on data, but a Python branch, the length of a list and the rank of a tensor may not.\n"
+        "A size may depend on data, but a Python branch, a list's length and a tensor's rank may not.\n"
         "Use torch.cond or torch.while_loop, give squeeze its dimension, or compile without fullgraph=True.",
     )

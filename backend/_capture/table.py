@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from latebind._torch_private.builtins import no_torch_function
 from latebind._torch_private.decompositions import OpOverload
 from latebind._torch_private.jagged import is_jagged
 from latebind._torch_private.symbols import is_late, tree_leaves
@@ -55,6 +56,12 @@ CALL_FORMS: dict[Function, list[Form]] = defaultdict(list)
 SHAPE_RULES: dict[str, Function] = {}
 # Stand in for Python functions that no call form can reach, as they have no `__torch_function__` protocol.
 REPLACEMENTS: dict[Function, Function] = {}
+
+
+def as_pytorch_does(function: Function, *args: Any) -> Any:
+    """For a form: call a function without sending that call through the table again."""
+    with no_torch_function():
+        return function(*args)
 
 
 def spellings(*names: str) -> list[Function]:

@@ -9,6 +9,7 @@ from torch._dynamo.variables import higher_order_ops
 from torch.fx import Graph, Node
 
 from latebind._torch_private.gate import Hook, intercept
+from latebind._torch_private.questions import inside_region
 
 
 def install() -> None:
@@ -19,7 +20,8 @@ def _speculate_subgraph(original: Hook, *args: Any, **kwargs: Any) -> Any:
     target = kwargs.get("source_target")
     if target not in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
         return original(*args, **kwargs)
-    traced = original(*args, **{**kwargs, "supports_aliasing": True})
+    with inside_region():
+        traced = original(*args, **{**kwargs, "supports_aliasing": True})
     # The branches of a cond must agree on a layout; a loop must keep the one it was given.
     is_branch = target is torch.ops.higher_order.cond
     _copy_results(traced[1], torch.contiguous_format if is_branch else torch.preserve_format)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch.fx.experimental import _config as shape_config
 
 from latebind._torch_private.gate import hooks_enabled
 from latebind._torch_private.symbols import UnansweredQuestion
@@ -27,7 +28,8 @@ def install(backend_type: type, refusal: Callable[[UnansweredQuestion, str], Exc
         arguments = signature.bind(*args, **kwargs).arguments
         if not isinstance(_innermost(arguments["compiler_fn"]), backend_type):
             return original(*args, **kwargs)
-        with hooks_enabled(), config.patch(_FLAGS):
+        # Input sizes that merely happen to be equal would share a symbol, and compile again when they differ.
+        with hooks_enabled(), config.patch(_FLAGS), shape_config.patch(use_duck_shape=False):
             try:
                 return original(*args, **kwargs)
             except TorchDynamoException as error:

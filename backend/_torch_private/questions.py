@@ -2,7 +2,8 @@
 
 Inside the shape function of an operator that stays in the graph, neither matters: the operator decides
 and checks for itself when the program runs, and its result is checked against the traced shape. A
-decomposition replaces its operator, so what it asserts has to enter the graph.
+decomposition replaces its operator, so what it asserts has to enter the graph. What a branch asserts
+of a size from outside holds only if the branch runs, so tracing must not learn it.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from typing import Any
 
 import sympy
 import torch
+from torch._guards import TracingContext
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from latebind._torch_private.gate import Hook, intercept
 from latebind._torch_private.symbols import UnansweredQuestion, is_late, require, substitute
@@ -36,6 +38,7 @@ class Scope(enum.Enum):
 
 
 _scope: ContextVar[Scope] = ContextVar("latebind_scope", default=Scope.PROGRAM)
+_outer_symbols: ContextVar[frozenset[Any] | None] = ContextVar("latebind_outer_symbols", default=None)
 
 
 @contextlib.contextmanager
@@ -45,6 +48,21 @@ def inside(scope: Scope) -> Iterator[None]:
         yield
     finally:
         _scope.reset(token)
+
+
+@contextlib.contextmanager
+def inside_region() -> Iterator[None]:
+    context = TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    token = _outer_symbols.set(frozenset(shape_env.var_to_range) if shape_env else frozenset())
+    try:
+        yield
+    finally:
+        _outer_symbols.reset(token)
+
+
+def is_inside_region() -> bool:
+    return _outer_symbols.get() is not None
 
 
 def install() -> None:
@@ -69,12 +87,14 @@ def _is_choosing_a_shortcut() -> bool:
 
 
 def _expect_true(original: Hook, claim: SymNode, *location: Any) -> bool:
-    scope = _scope.get()
-    if scope is not Scope.PROGRAM and is_late(torch.SymBool(claim)):
-        if scope is Scope.DECOMPOSITION:
-            require(torch.SymBool(claim), f"an operator's sizes must satisfy {claim.expr}")
-        if not _defines_a_shape(claim.expr):
-            return True
+    scope, condition = _scope.get(), torch.SymBool(claim)
+    if not is_late(condition) or (scope is Scope.PROGRAM and not is_inside_region()):
+        return original(claim, *location)
+    is_conditional = not (_outer_symbols.get() or frozenset()).isdisjoint(free_unbacked_symbols(condition))
+    if scope is Scope.DECOMPOSITION or (scope is Scope.PROGRAM and is_conditional):
+        require(condition, f"the sizes of an operation must satisfy {claim.expr}")
+    if is_conditional or not (scope is Scope.PROGRAM or _defines_a_shape(claim.expr)):
+        return True
     return original(claim, *location)
 
 

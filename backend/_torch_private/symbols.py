@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode as UnansweredQuestion
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
@@ -19,16 +21,16 @@ Size: TypeAlias = Any
 
 def is_late(*values: object) -> bool:
     """Whether any of these numbers, or any size of these tensors, depends on data."""
-    for leaf in tree_leaves(values):
-        if isinstance(leaf, torch.Tensor):
-            if leaf.layout == torch.strided and is_late(*leaf.shape):
-                return True
-        elif isinstance(leaf, torch.Size):
-            if is_late(*leaf):
-                return True
-        elif isinstance(leaf, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-            if not symbolic_shapes.is_nested_int(leaf) and symbolic_shapes.free_unbacked_symbols(leaf):  # type: ignore[arg-type]
-                return True
+    return any(map(_is_late, tree_leaves(values)))
+
+
+def _is_late(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not value.is_nested and _is_late(value.shape)
+    if isinstance(value, torch.Size):
+        return any(map(_is_late, value))
+    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) and isinstance(value.node, SymNode):
+        return symbolic_shapes.has_free_unbacked_symbols(value)
     return False
 
 
@@ -104,3 +106,9 @@ def estimate(size: Size) -> int:
         return size
     inputs = [int(value) for value in example_values(size.node.shape_env).values() if value.is_Integer]
     return max(0, sample(size, lambda _, is_late: max([4096, *inputs]) if is_late else None))
+
+
+def count_true(mask: torch.Tensor) -> Size:
+    """The size of a selection by this mask: the one that earlier selections got, if there were any."""
+    fake: Any = mb_unwrap_functional_tensor(mask)
+    return read_size(mask.sum()) if fake.nonzero_memo is None else fake.nonzero_memo

@@ -8,7 +8,7 @@ import os
 
 import torch
 from torch.fx import Interpreter
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from latebind import _pipeline
 from latebind._registration import Backend
@@ -80,3 +80,59 @@ class Compiled:
         native = os.environ.get("LATEBIND_TEST_COMPILER") == "native"
         compiler = _pipeline.compile_aten_graph if native else run_in_eager
         return compiler(graph, options, constant_inputs=constant_inputs)
+
+    def agrees(self, *args, grad=False, weights=(), tolerance=1e-4, reference=None):
+        """The compiled call gives eager's results and leaves the inputs as eager does."""
+        outcomes = []
+        for function in (self.call, reference or self.eager):
+            inputs = tree_map(lambda x: own_copy(x, grad), args)
+            with torch.set_grad_enabled(grad):
+                results = dense_parts(function(*inputs))
+                leaves = [x for x in tree_leaves(inputs) if getattr(x, "requires_grad", False)]
+                found = gradients(results, [*leaves, *weights]) if grad else []
+            outcomes.append([*results, *dense_parts(inputs), *dense_parts(found)])
+        torch.testing.assert_close(*outcomes, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+    def operators(self):
+        """The names of the operators in each graph."""
+        calls = ([n.target for n in graph.graph.nodes if n.op == "call_function"] for graph in self.graphs)
+        return [{target.__name__.split(".")[0] for target in targets} for targets in calls]
+
+
+def check(function, calls, *, grad=False, fullgraph=True, dynamic=True, **comparison):
+    """All the calls agree with eager, from one compilation."""
+    compiled = Compiled(function, fullgraph=fullgraph, dynamic=dynamic)
+    for call in calls:
+        compiled.agrees(*call, grad=grad, **comparison)
+    assert len(compiled.graphs) == 1 + grad
+    return compiled
+
+
+def own_copy(x, grad):
+    if not isinstance(x, torch.Tensor):
+        return x
+    if x.is_nested:
+        values = own_copy(x.values(), False)
+        bounds = {"min_seqlen": x._maybe_min_seqlen, "max_seqlen": x._maybe_max_seqlen}
+        x = torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), x._ragged_idx, **bounds)
+        return x.detach().requires_grad_(grad)
+    return x.detach().clone().requires_grad_(grad and x.is_floating_point())
+
+
+def dense_parts(results):
+    parts = []
+    for leaf in tree_leaves(results):
+        is_nested = isinstance(leaf, torch.Tensor) and leaf.is_nested
+        parts += [leaf.values(), leaf.offsets()] if is_nested else [torch.as_tensor(leaf)]
+    return parts
+
+
+def gradients(results, leaves):
+    losses = [result.abs().sin().sum() for result in results if result.requires_grad]
+    if not losses:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    return list(torch.autograd.grad(sum(losses), leaves, materialize_grads=True))
+
+
+def keeping(kept, total):
+    return torch.randperm(total) < kept

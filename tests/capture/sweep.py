@@ -1,21 +1,12 @@
 """Feeds one operator a matrix whose rows, then columns, a mask selects."""
 
+import pytest
 import torch
-from capture.harness import Compiled
+from capture.harness import Compiled, gradients
 from torch.utils._pytree import tree_leaves
 
 KEPT = (4, 0, 1, 2, 7)
-
-
-def outcome(function, x, keep, gradient):
-    """The results and their gradient, or the exception."""
-    x = x.clone().requires_grad_(gradient)
-    try:
-        results = tree_leaves(function(x, keep))
-        losses = [result.abs().sin().sum() for result in results if result.requires_grad]
-        return [*results, *(torch.autograd.grad(sum(losses), x) if losses else ())]
-    except (RuntimeError, ValueError, IndexError) as error:
-        return error
+REJECTIONS = (RuntimeError, ValueError, IndexError)
 
 
 def check_operator(operator, dim, gradient=False):
@@ -27,16 +18,31 @@ def check_operator(operator, dim, gradient=False):
     compiled = Compiled(masked, dynamic=False)
     generator = torch.Generator().manual_seed(0)
     for kept in KEPT:
-        x = torch.randn((7, 6) if dim == 0 else (6, 7), generator=generator)
+        x = torch.randn((7, 6) if dim == 0 else (6, 7), generator=generator).requires_grad_(gradient)
         keep = torch.randperm(7, generator=generator) < kept
-        expected, actual = (outcome(f, x, keep, gradient) for f in (masked, compiled.call))
-        if isinstance(actual, Exception) and not (compiled.graphs and isinstance(expected, Exception)):
-            actual.add_note(f"with {kept} kept")
-            raise actual
-        if isinstance(expected, Exception):
-            assert isinstance(actual, Exception), f"with {kept} kept, eager raises {expected!r}"
-        else:
-            torch.testing.assert_close(
-                actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True, msg=lambda m, n=kept: f"{n} kept: {m}"
-            )
+        try:
+            check_call(compiled, x, keep)
+        except BaseException as error:
+            error.add_note(f"with {kept} kept")
+            raise
     assert len(compiled.graphs) <= 1 + gradient
+
+
+def check_call(compiled, x, keep):
+    try:
+        expected = tree_leaves(compiled.eager(x, keep))
+    except REJECTIONS:
+        with pytest.raises(REJECTIONS) as raised:
+            compiled.call(x, keep)
+        if not compiled.graphs:  # it was refused, which says nothing about this data
+            raise raised.value from None
+        return
+    actual = tree_leaves(compiled.call(x, keep))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    if x.requires_grad:
+        try:
+            expected = gradients(expected, [x])
+        except RuntimeError:  # some of eager's gradients fail on empty tensors
+            assert not keep.any()
+            return
+        torch.testing.assert_close(gradients(actual, [x]), expected, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -3,6 +3,8 @@
 The other dimension is 6. Eager may reject some of the sizes; the sweep then expects an exception too.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -50,19 +52,27 @@ def written(x, index, value):
     return x
 
 
-for name in ["abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "frac", "nan_to_num", "neg", "relu", "round", "sigmoid", "sign", "tanh"]:
-    add(**{name: getattr(torch, name)})
-for name in ["elu", "gelu", "glu", "hardswish", "leaky_relu", "logsigmoid", "mish", "normalize", "silu", "softplus"]:
-    add(**{name: getattr(F, name)})
-for name in ["add", "atan2", "div", "eq", "fmod", "hypot", "isclose", "logaddexp", "lt", "maximum", "mul", "remainder"]:
-    add(**{name: lambda x, name=name: getattr(torch, name)(x, x.cos() + 2)})
-for name in ["all", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "median", "min", "nansum", "norm", "prod", "std", "sum", "var"]:
-    add(**{name: lambda x, f=getattr(torch, name): f(x)})
-    add(**{f"{name}_dim": lambda x, f=getattr(torch, name): f(x, dim=0)})
-for name in ["amax", "amin", "aminmax", "argsort", "cummax", "cummin", "cumprod", "cumsum", "diff", "log_softmax", "logcumsumexp", "logsumexp", "nanmean", "softmax", "sort", "std_mean", "var_mean"]:
-    add(**{name: lambda x, f=getattr(torch, name): (f(x, dim=0), f(x, dim=1))})
-for name in ["argwhere", "atleast_3d", "clone", "diag", "diag_embed", "diagonal", "fliplr", "nonzero", "ones_like", "ravel", "rot90", "t", "trace", "tril", "triu"]:
-    add(**{name: getattr(torch, name)})
+def add_each(names, module, call, suffix=""):
+    add(**{name + suffix: functools.partial(call, getattr(module, name)) for name in names.split()})
+
+
+UNARY = """
+    abs ceil cos erf exp expm1 floor frac nan_to_num neg relu round sigmoid sign tanh argwhere atleast_3d
+    clone diag diag_embed diagonal fliplr nonzero ones_like ravel rot90 t trace tril triu
+"""
+ACTIVATIONS = "elu gelu glu hardswish leaky_relu logsigmoid mish normalize silu softplus"
+BINARY = "add atan2 div eq fmod hypot isclose logaddexp lt maximum mul remainder"
+REDUCTIONS = "all any argmax argmin count_nonzero max mean median min nansum norm prod std sum var"
+ALONG_A_DIMENSION = """
+    amax amin aminmax argsort cummax cummin cumprod cumsum diff log_softmax logcumsumexp logsumexp nanmean
+    softmax sort std_mean var_mean
+"""
+add_each(UNARY, torch, lambda f, x: f(x))
+add_each(ACTIVATIONS, F, lambda f, x: f(x))
+add_each(BINARY, torch, lambda f, x: f(x, x.cos() + 2))
+add_each(REDUCTIONS, torch, lambda f, x: f(x))
+add_each(REDUCTIONS, torch, lambda f, x: f(x, dim=0), "_dim")
+add_each(ALONG_A_DIMENSION, torch, lambda f, x: (f(x, dim=0), f(x, dim=1)))
 
 add(
     clamp=lambda x: x.clamp(-0.5, 0.5),
@@ -186,7 +196,7 @@ add(
     kron=lambda x: torch.kron(x, ramp(2, 2)),
     cross=lambda x: torch.linalg.cross(x.reshape(-1, 3), x.reshape(-1, 3).cos()),
     cdist=lambda x: (torch.cdist(x, x.cos()), torch.cdist(x, x.cos(), p=1)),
-    pdist=lambda x: F.pdist(x),
+    pdist=lambda x: F.pdist(x.detach()),  # eager's backward crashes on an empty input
     cosine_similarity=lambda x: F.cosine_similarity(x, x.cos()),
     pairwise_distance=lambda x: F.pairwise_distance(x, x.cos()),
     vector_norm=lambda x: (torch.linalg.vector_norm(x, 1, dim=0), torch.linalg.norm(x, dim=1)),
@@ -256,5 +266,5 @@ add(
     stft=lambda x: torch.stft(x, 4, 1, window=ramp(4), return_complex=True).abs(),
 )
 
-# The rank of the result depends on the data.
-REFUSED = {"squeeze"}
+# By operator and masked dimension. The rank of the result depends on the data.
+REFUSED = {("squeeze", 0), ("squeeze", 1), ("cov", 0)}

@@ -18,18 +18,24 @@ from latebind._torch_private.symbols import Size, is_late, is_max_times_min_of, 
 
 aten = torch.ops.aten
 
-_ELEMENTWISE = ["add", "addcdiv", "addcmul", "arctan2", "atan2", "bitwise_and", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "clamp", "clamp_max", "clamp_min", "clip", "complex", "copysign", "div", "divide", "eq", "float_power", "floor_divide", "fmax", "fmin", "fmod", "gcd", "ge", "greater", "greater_equal", "gt", "heaviside", "hypot", "isclose", "lcm", "ldexp", "le", "lerp", "less", "less_equal", "logaddexp", "logaddexp2", "logical_and", "logical_or", "logical_xor", "lt", "masked_fill", "max", "maximum", "min", "minimum", "mul", "multiply", "ne", "nextafter", "not_equal", "polar", "pow", "remainder", "rsub", "sub", "subtract", "true_divide", "where", "xlogy"]
-_ARITHMETIC = ["add", "and", "div", "floordiv", "lshift", "mod", "mul", "or", "pow", "rshift", "sub", "truediv", "xor"]
+_ELEMENTWISE = """
+    add addcdiv addcmul arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift
+    bitwise_xor clamp clamp_max clamp_min clip complex copysign div divide eq float_power floor_divide fmax
+    fmin fmod gcd ge greater greater_equal gt heaviside hypot isclose lcm ldexp le lerp less less_equal
+    logaddexp logaddexp2 logical_and logical_or logical_xor lt masked_fill max maximum min minimum mul
+    multiply ne nextafter not_equal polar pow remainder rsub sub subtract true_divide where xlogy
+"""
+_ARITHMETIC = "add and div floordiv lshift mod mul or pow rshift sub truediv xor"
 _COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 _LOSSES = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
 
 ELEMENTWISE = spellings(
-    *_ELEMENTWISE,
-    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+    *_ELEMENTWISE.split(),
+    *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
     *(f"__{name}__" for name in _COMPARISONS),
 )
 IN_PLACE = spellings(
-    "copy_", *(f"{name}_" for name in _ELEMENTWISE), *(f"__i{name}__" for name in _ARITHMETIC)
+    "copy_", *(f"{name}_" for name in _ELEMENTWISE.split()), *(f"__i{name}__" for name in _ARITHMETIC.split())
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latebind._capture.forms.broadcasting import common_shape, stretch
-from latebind._capture.table import dense, form, replaces
-from latebind._torch_private.symbols import Size, is_late, known, require_all
+from latebind._capture.table import as_pytorch_does, dense, form, replaces
+from latebind._torch_private.symbols import Size, count_true, is_late, known, require_all
 
 
 @replaces(F.one_hot)
@@ -62,6 +63,13 @@ def _select_late_position(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...
     return None
 
 
+def _selected_shape(x: Tensor, parts: tuple[Any, ...]) -> Sequence[Size] | None:
+    masks = [part for part in parts if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8)]
+    if not masks:
+        return x[parts].shape
+    return (count_true(masks[0]), *x.shape[masks[0].dim() :]) if len(parts) == 1 else None
+
+
 @form("__getitem__")
 def getitem(input: Tensor, index: Any) -> Any:
     if selected := _select_late_position(input, index):
@@ -79,9 +87,14 @@ def setitem(input: Tensor, index: Any, value: Any) -> Any:
         input[stretched] = value
         return None
     parts = index if isinstance(index, tuple) else (index,)
-    is_basic = not any(isinstance(part, (Tensor, list, bool)) for part in parts)
-    if not (is_basic and isinstance(value, Tensor) and value.dim() > 0):
+    if not (isinstance(value, Tensor) and value.dim() > 0):
         return NotImplemented
+    if any(isinstance(part, (Tensor, list, bool)) for part in parts):
+        # Assignment broadcasts at run time by itself. Only its gradient assumes equal sizes.
+        shape = _selected_shape(input, parts) if value.requires_grad and is_late(value) else None
+        if shape is None or (fitted := stretch(value, shape)) is value:
+            return NotImplemented
+        return as_pytorch_does(Tensor.__setitem__, input, index, fitted)
     target = input[index]
     while value.dim() > target.dim():
         torch._check(value.shape[0] == 1, lambda: "the assigned value has too many dimensions")

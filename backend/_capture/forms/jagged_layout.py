@@ -1,4 +1,4 @@
-"""Moving between jagged and dense tensors: padding, broadcasting, single rows and construction."""
+"""Moving between jagged and dense tensors: padding, broadcasting and single rows."""
 
 from __future__ import annotations
 
@@ -94,7 +94,16 @@ def select(input: Tensor, dim: int, index: Size) -> Any:
         return NotImplemented
     layout = Jagged.of(input)
     start, length = read_size(layout.offsets[:-1][index]), read_size(layout.row_lengths()[index])
-    return input.values().narrow(layout.ragged_dim - 1, start, length)
+    return jagged_values(input).narrow(layout.ragged_dim - 1, start, length)
+
+
+@form("unbind", when=jagged)
+def unbind(input: Tensor, dim: int = 0) -> Any:
+    if dim != 0:
+        return NotImplemented
+    layout, values = Jagged.of(input), jagged_values(input)
+    spans = zip(layout.offsets[:-1].unbind(), layout.row_lengths().unbind(), strict=True)
+    return tuple(values.narrow(layout.ragged_dim - 1, *map(read_size, span)) for span in spans)
 
 
 @form("__getitem__", when=jagged)

@@ -13,7 +13,7 @@ from torch import Tensor
 from latebind._capture.precision import widened
 from latebind._capture.rows import Rows
 from latebind._capture.table import form, jagged
-from latebind._torch_private.jagged import Jagged, is_jagged
+from latebind._torch_private.jagged import Jagged, is_jagged, jagged_values
 
 
 def _is_ragged(x: Tensor, dim: Any) -> bool:
@@ -91,8 +91,26 @@ def _register_reduction(name: str) -> None:
         return results[0] if len(results) == 1 else getattr(torch.return_types, name)(results)
 
 
+def _register_feature_reduction(name: str) -> None:
+    """PyTorch has these forward, but lacks some of their gradients."""
+
+    @form(name, when=jagged)
+    def reduction(input: Tensor, dim: Any, keepdim: bool = False, **settings: Any) -> Any:
+        dims = list(dim) if isinstance(dim, Sequence) else [dim]
+        layout, rank = Jagged.of(input), input.dim()
+        if not (
+            dims
+            and all(isinstance(d, int) and -rank <= d < rank and d % rank > layout.ragged_dim for d in dims)
+        ):
+            return NotImplemented
+        inner = [each % rank - 1 for each in dims]
+        return layout.wrap(getattr(torch, name)(jagged_values(input), inner, keepdim, **settings))
+
+
 for _name in _REDUCTIONS:
     _register_reduction(_name)
+for _name in ("amax", "amin", "mean", "sum"):
+    _register_feature_reduction(_name)
 
 
 def _register_softmax(name: str) -> None:

@@ -1,0 +1,152 @@
+"""Programs in which several late sizes meet."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from capture.harness import Compiled, check, keeping
+from torch import nn
+
+EQUAL_OR_ONE = [(4, 4), (5, 1), (1, 3), (0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def two_selections(counts):
+    return [(torch.randn(6, 3), keeping(a, 6), torch.randn(7, 3), keeping(b, 7)) for a, b in counts]
+
+
+def assigned(target, index, value):
+    target[index] = value
+    return target
+
+
+BROADCASTS = {
+    "arithmetic": lambda a, b: (a - b) * a / (b.abs() + 1),
+    "where": lambda a, b: torch.where(a > 0, b, a),
+    "loss": lambda a, b: F.mse_loss(a, b, reduction="sum"),
+    "cosine_similarity": F.cosine_similarity,
+    "outer": lambda a, b: a[:, None] * b[None],
+    "batched_matmul": lambda a, b: a[:, None] @ b[:, :, None],
+    "indices": lambda a, b: a.sum(0).outer(b.sum(0))[a.argmax(1), b.argmax(1)],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("name", BROADCASTS)
+def test_two_counts_broadcast(name):
+    check(lambda x, p, y, q: BROADCASTS[name](x[p], y[q]), two_selections(EQUAL_OR_ONE), grad=True)
+
+
+WRITES = {
+    "add_": lambda x, p, b: x[p].add_(b),
+    "slice": lambda x, p, b: assigned(x.clone(), slice(p.sum().item()), b),
+    "mask": lambda x, p, b: assigned(x.clone(), p, b),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_written_value_broadcasts(name):
+    calls = two_selections([(4, 4), (5, 1), (0, 0), (0, 1), (1, 1)])
+    compiled = check(lambda x, p, y, q: WRITES[name](x, p, y[q]), calls, grad=True)
+    with pytest.raises(RuntimeError):
+        compiled.call(*two_selections([(1, 3)])[0])
+
+
+def test_counts_that_do_not_broadcast_raise():
+    compiled = Compiled(lambda x, p, y, q: x[p] + y[q])
+    for call in two_selections([(2, 3), (0, 2), (2, 0)]):
+        with pytest.raises(RuntimeError, match="broadcast"):
+            compiled.call(*call)
+
+
+def test_a_count_broadcasts_with_an_input_size():
+    check(lambda x, p, y, q: x * y[q], two_selections([(0, 6), (0, 1)]), grad=True)
+
+
+def test_late_integers_as_subscripts():
+    def pick(x, where):
+        i, j = where.tolist()
+        return x[i], x[:, j], x[..., i, None, 1:], x[i + 1, j], assigned(x.clone(), (i, slice(j)), 2.0)
+
+    check(
+        pick, [(torch.randn(5, 6, 3), torch.tensor(where)) for where in ([1, 2], [-1, -3], [0, 0])], grad=True
+    )
+
+
+def test_slices_and_pads_with_any_bounds():
+    def crop(x, bounds):
+        start, stop = bounds.tolist()
+        return x[start:stop], x[:, start::2], F.pad(x, (start, 1))
+
+    bounds = ([1, 3], [-2, 40], [4, 2], [0, 0], [-5, -1])
+    check(crop, [(torch.randn(5, 6), torch.tensor(each)) for each in bounds], grad=True)
+
+
+def test_batch_norm_tracks_its_statistics():
+    ours = nn.BatchNorm1d(3)
+    theirs = copy.deepcopy(ours)
+    calls = [(torch.randn(6, 3), keeping(kept, 6)) for kept in (4, 0, 2)]
+    compiled = check(
+        lambda x, keep: ours(x[keep]), calls, grad=True, reference=lambda x, keep: theirs(x[keep])
+    )
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    with pytest.raises(RuntimeError, match="more than 1 value"):
+        compiled.call(torch.randn(6, 3, requires_grad=True), keeping(1, 6))
+
+
+def test_transformer_layer_on_kept_tokens():
+    layer = nn.TransformerEncoderLayer(8, 2, 12, dropout=0.0, batch_first=True)
+    calls = [(torch.randn(2, 6, 8), keeping(kept, 6)) for kept in (4, 1)]
+    check(
+        lambda x, keep: layer(x[:, keep]), calls, grad=True, weights=list(layer.parameters()), dynamic=False
+    )
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multi_head_attention_on_a_kept_batch(need_weights):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+
+    def attend(x, keep):
+        x = x[keep]
+        return layer(x, x, x, key_padding_mask=x[..., 0] > 9, need_weights=need_weights)[0]
+
+    check(attend, [(torch.randn(6, 3, 8), keeping(kept, 6)) for kept in (4, 1)], dynamic=False)
+
+
+def test_attention_gives_zero_where_the_mask_hides_every_key():
+    def attend(q, k, mask):
+        return F.scaled_dot_product_attention(q, k, k.sin(), attn_mask=mask, enable_gqa=True)
+
+    mask = torch.rand(5, 7) > 0.5
+    mask[2] = False
+    compiled = check(attend, [(torch.randn(3, 4, 5, 8), torch.randn(3, 2, 7, 8), mask)], grad=True)
+    assert "bmm" in compiled.operators()[0]
+
+
+def test_nms_may_keep_fewer_than_two_boxes():
+    def detect(boxes, scores):
+        confident = scores > 0.5
+        return torchvision.ops.nms(boxes[confident], scores[confident], 0.5)
+
+    boxes = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]])
+    check(detect, [(boxes, torch.tensor(scores)) for scores in ([0.9, 0.8, 0.7], [0.9, 0.8, 0], [0.0, 0, 0])])
+
+
+@pytest.mark.parametrize("labels", [[0, -1], [0, 3]])
+def test_one_hot_rejects_labels_out_of_range(labels):
+    with pytest.raises(RuntimeError, match="Class values"):
+        Compiled(lambda labels: F.one_hot(labels, 3)).call(torch.tensor(labels))
+
+
+def test_a_function_without_a_form_runs_whole():
+    calls = [(torch.randn(6, 3), keeping(kept, 6)) for kept in (4, 0, 1)]
+    compiled = check(lambda x, keep: torch.kron(x[keep], x[:2]).sum(1), calls, grad=True)
+    assert "eager_call" in compiled.operators()[0]
+
+
+def test_a_gradient_formula_that_asks_runs_in_eager():
+    calls = [(torch.randn(6, 3), keeping(kept, 6)) for kept in (4, 0, 1)]
+    forward, backward = check(lambda x, keep: x[keep].cumprod(0).sin(), calls, grad=True).operators()
+    assert "cumprod" in forward
+    assert "eager_call_backward" in backward
