@@ -102,7 +102,7 @@ void sort_by_ranks(const Rows<Key>& rows, i64 row) {
 constexpr i64 kMostSelected = 128;
 
 template <class Key>
-bool keeps_few(const Rows<Key>& rows) { return rows.keep <= kMostSelected && rows.keep * 16 <= rows.length; }
+bool keeps_few(const Rows<Key>& rows) { return rows.keep <= kMostSelected && rows.keep * greater(16, 2 * rows.keep) <= rows.length; }
 
 template <class Key>
 struct Best {
@@ -165,7 +165,7 @@ class LongRowSorter {
     Key lowest, highest;
     bool scanned;
     Best<Key> best;
-    i64 counts[1 << kMostDigitBits];
+    i64 survivors, counts[1 << kMostDigitBits];
   };
 
   // An item is a key above its position in one word if they fit, and otherwise a Pair.
@@ -222,41 +222,24 @@ class LongRowSorter {
   // Least significant digit first, over only the bits in which keys differ from the lowest.
   template <class Item>
   void sort_items(i64 row, Key lowest, int key_bits, int position_bits) {
-    const i64 n = rows_.length;
-    const int widest = int(lesser(kMostDigitBits, greater(6, bit_width(n / threads_) - 1)));
-    const int passes = int(greater(1, ceil_div(key_bits, widest))), digit_bits = int(ceil_div(key_bits, passes));
-    const u64 digit_mask = (1 << digit_bits) - 1;
     const Key* keys = reinterpret_cast<Key*>(buffers_);
-    Item *from = reinterpret_cast<Item*>(buffers_), *to = from + n;
-
-    const auto pass = [&](int shift, auto item_at) LB_LAMBDA {
-      each_share(n, [=](i64 begin, i64 end, Share& share) {
-        const auto at = item_at;  // copies of the captures stay in registers
-        const u64 mask = digit_mask;
-        i64* __restrict counts = share.counts;
-        memset(counts, 0, (mask + 1) * sizeof(i64));
-        for (i64 i = begin; i < end; ++i) ++counts[word(at(i)) >> shift & mask];
-      });
-      counts_to_starts(digit_mask + 1);
-      each_share(n, [=](i64 begin, i64 end, Share& share) {
-        const auto at = item_at;
-        const u64 mask = digit_mask;
-        i64* __restrict starts = share.counts;
-        Item* __restrict target = to;
-        for (i64 i = begin; i < end; ++i) {
-          const Item item = at(i);
-          target[starts[word(item) >> shift & mask]++] = item;
-        }
-      });
-      Item* const filled = to;
-      to = from, from = filled;
-    };
-    pass(position_bits, [=](i64 i) LB_LAMBDA {
+    const auto from_keys = [=](i64 i) LB_LAMBDA {
       if constexpr (kSame<Item, Pair>) return Pair{u64(keys[i] - lowest), u64(i)};
       else return u64(keys[i] - lowest) << position_bits | i;
-    });
-    for (int number = 1; number < passes; ++number)
-      pass(position_bits + number * digit_bits, [from](i64 i) LB_LAMBDA { return from[i]; });
+    };
+    i64 count = rows_.length;
+    Item *spare = reinterpret_cast<Item*>(buffers_), *items = spare + count;
+    const bool prunes = rows_.keep * 4 <= count && key_bits > widest_digit(count);
+    if (prunes) count = prune(items, from_keys, position_bits + key_bits);
+
+    const int passes = int(greater(1, ceil_div(key_bits, widest_digit(count))));
+    const int bits = int(ceil_div(key_bits, passes));
+    if (!prunes) distribute(items, from_keys, count, position_bits, bits);
+    for (int pass = prunes ? 0 : 1; pass < passes; ++pass) {
+      Item* const from = items;
+      distribute(spare, [from](i64 i) LB_LAMBDA { return from[i]; }, count, position_bits + pass * bits, bits);
+      items = spare, spare = from;
+    }
 
     each_share(rows_.keep, [&](i64 begin, i64 end, Share&) {
       const u64 position_mask = (u64(1) << position_bits) - 1;
@@ -264,12 +247,72 @@ class LongRowSorter {
       for (i64 start = begin; start < end; start += kChunk) {
         const i64 size = lesser(kChunk, end - start);
         for (i64 i = 0; i < size; ++i) {
-          if constexpr (kSame<Item, Pair>) order[i] = from[start + i].position;
-          else order[i] = from[start + i] & position_mask;
+          if constexpr (kSame<Item, Pair>) order[i] = items[start + i].position;
+          else order[i] = items[start + i] & position_mask;
         }
         rows_.write(row, start, start + size, order);
       }
     });
+  }
+
+  int widest_digit(i64 count) const {
+    return int(lesser(kMostDigitBits, greater(6, bit_width(count / threads_) - 1)));
+  }
+
+  // The loops take their operands by value, so that stores to the counts cannot be thought to change them.
+  template <class At>
+  static void count_digits(i64* counts, At at, i64 begin, i64 end, int shift, u64 mask) {
+    memset(counts, 0, (mask + 1) * sizeof(i64));
+    for (i64 i = begin; i < end; ++i) ++counts[word(at(i)) >> shift & mask];
+  }
+
+  template <class Item, class At>
+  static void place(Item* to, i64* starts, At at, i64 begin, i64 end, int shift, u64 mask) {
+    for (i64 i = begin; i < end; ++i) {
+      const Item item = at(i);
+      to[starts[word(item) >> shift & mask]++] = item;
+    }
+  }
+
+  // Sorts the items at(0) to at(count - 1) by one digit, stably.
+  template <class Item, class At>
+  void distribute(Item* to, At at, i64 count, int shift, int bits) {
+    const u64 mask = (1 << bits) - 1;
+    each_share(count, [&](i64 begin, i64 end, Share& share) {
+      count_digits(share.counts, at, begin, end, shift, mask);
+    });
+    counts_to_starts(mask + 1);
+    each_share(count, [&](i64 begin, i64 end, Share& share) {
+      place(to, share.counts, at, begin, end, shift, mask);
+    });
+  }
+
+  // Copies, in order, the items whose leading digit leaves them a chance to be kept. Returns their number.
+  template <class Item, class At>
+  i64 prune(Item* to, At at, int word_bits) {
+    const int bits = widest_digit(rows_.length), shift = word_bits - bits;
+    each_share(rows_.length, [&](i64 begin, i64 end, Share& share) {
+      count_digits(share.counts, at, begin, end, shift, (1 << bits) - 1);
+      share.survivors = 0;
+    });
+    i64 count = 0;
+    u64 digits = 0;
+    for (; count < rows_.keep; ++digits) {
+      for (Share* share = shares_; share < shares_ + threads_; ++share)
+        share->survivors += share->counts[digits], count += share->counts[digits];
+    }
+    each_share(rows_.length, [&](i64 begin, i64, Share& share) {
+      Item* next = to;
+      for (const Share* earlier = shares_; earlier < &share; ++earlier) next += earlier->survivors;
+      const Item* const end = next + share.survivors;
+      const At item_at = at;
+      for (u64 i = begin, limit = digits; next < end; ++i) {
+        const Item item = item_at(i);
+        *next = item;
+        next += word(item) >> shift < limit;
+      }
+    });
+    return count;
   }
 
   void counts_to_starts(i64 digits) {
