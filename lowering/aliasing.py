@@ -79,7 +79,9 @@ class Aliasing:
         if not isinstance(value.formula, Load):
             return value if value.strides is not None else None
         source, indices = value.formula.value, value.formula.indices
-        position = positions.affine(zip(indices, source.strides or (), strict=True))
+        if source.strides is None:  # A conjugate is computed, though it is a view in eager.
+            return None
+        position = positions.affine(zip(indices, source.strides, strict=True))
         strides = [
             positions.stride_along(position, index)
             if isinstance(index, Var)

@@ -1,11 +1,15 @@
 """Lowering rules, one module for each family of operators. Importing this registers them all."""
 
 from latebind.lowering.rules import (  # noqa: F401
+    antialiasing,
+    bags,
     complex,
     control,
     convolution,
     creation,
+    distances,
     fourier,
+    grid_sampling,
     indexing,
     joining,
     matmul,
@@ -16,8 +20,10 @@ from latebind.lowering.rules import (  # noqa: F401
     pooling,
     recurrent,
     reductions,
+    regions_of_interest,
     segments,
     selection,
     sorting,
+    statistics,
     views,
 )

@@ -36,6 +36,11 @@ def per_dim(setting: Any, dims: int) -> list[Any]:
     return listed * dims if len(listed) == 1 else listed
 
 
+def is_traced_empty(traced: torch.Tensor) -> bool:
+    """Whether a result is the empty tensor that ATen gives in place of one that it does not compute."""
+    return isinstance(traced.numel(), int) and traced.numel() == 0
+
+
 def reshape(b: Builder, x: Value, shape: Sequence[SizeLike]) -> Value:
     """`x` in another shape with as many elements, which the caller has made sure of."""
     extents = tuple(map(sizes.size, shape))

@@ -51,13 +51,13 @@ def _plane_by_plane(names: str, *data: int) -> None:
         register(name)
 
 
-_plane_by_plane(
-    "clone alias detach lift_fresh_copy view _unsafe_view permute transpose.int t unsqueeze squeeze"
-    " squeeze.dim squeeze.dims expand slice.Tensor select.int split.Tensor split_with_sizes unbind.int flip"
-    " repeat unfold diagonal tril triu cat stack index.Tensor index_select gather masked_select slice_backward"
-    " select_backward neg sum sum.dim_IntList mean mean.dim cumsum zeros_like empty_like new_zeros new_empty",
-    0,
-)
+_REARRANGING = """
+    alias cat clone detach diagonal expand flip gather index.Tensor index_select masked_select permute repeat
+    roll select.int select_backward slice.Tensor slice_backward split.Tensor split_with_sizes squeeze
+    squeeze.dim squeeze.dims stack t transpose.int tril triu unbind.int unfold unsqueeze view _unsafe_view
+"""
+_plane_by_plane(_REARRANGING, 0)
+_plane_by_plane("neg sum sum.dim_IntList mean mean.dim cumsum zeros_like empty_like new_zeros new_empty", 0)
 _plane_by_plane("zeros empty.memory_format")
 _plane_by_plane("scalar_tensor", 0)
 _plane_by_plane("full full_like fill.Scalar", 1)

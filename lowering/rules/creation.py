@@ -22,7 +22,9 @@ def full(b: Builder, shape: Sequence[SizeLike], fill: Any, *_: Any) -> Value:
     return b.full(extents, b.dtype, fill[()] if isinstance(fill, Value) else fill)
 
 
-lowers("zeros empty.memory_format empty_strided empty_permuted")(lambda b, shape, *_: full(b, shape, 0))
+lowers("zeros _efficientzerotensor empty.memory_format empty_strided empty_permuted")(
+    lambda b, shape, *_: full(b, shape, 0)
+)
 lowers("ones")(lambda b, shape, *_: full(b, shape, 1))
 lowers("new_zeros new_empty new_empty_strided")(lambda b, _x, shape, *_: full(b, shape, 0))
 lowers("new_ones")(lambda b, _x, shape, *_: full(b, shape, 1))

@@ -145,6 +145,19 @@ def take(b: Builder, x: Value, positions: Value) -> Value:
     return b.map(positions.shape, x.dtype, lambda i: flat[b.index(positions[i], x.numel)])
 
 
+@lowers("put")
+def put(b: Builder, x: Value, positions: Value, source: Value, accumulate: bool) -> Value:
+    b.check_equal(positions.numel, source.numel, "put got {} positions for {} values", error=IndexError)
+    at, values = flatten(b, positions), flatten(b, source)
+    written = b.scatter(
+        flatten(b, x),
+        at.shape,
+        lambda i: ([b.index(at[i], x.numel)], values[i]),
+        "add" if accumulate else None,
+    )
+    return reshape(b, written, x.shape)
+
+
 def _check_fits(b: Builder, positions: Value, x: Value, skipped: int | None) -> None:
     nothing = scalar.eq(positions.numel, 0)
     for dim, (own, extent) in enumerate(zip(positions.shape, x.shape, strict=True)):

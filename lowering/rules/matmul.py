@@ -9,6 +9,7 @@ from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr, Load
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.common import broadcast_element, check_broadcasts_to, converted, reshape
+from latebind.lowering.rules.reductions import Axes
 from latebind.lowering.values import Value
 
 
@@ -57,7 +58,17 @@ def product(b: Builder, left: Value, right: Value) -> Value:
 def product_plus(b: Builder, x: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
     if beta == 1 and alpha == 1 and right.rank > 1 and x.shape == right.shape[-1:]:
         return converted(b, product_with_bias(b, left, right, x), b.dtype)
-    result = product_with_bias(b, left, right)
+    return _scaled_sum(b, x, product_with_bias(b, left, right), beta, alpha)
+
+
+@lowers("addbmm")
+def summed_products_plus(b: Builder, x: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
+    products = batched_product(b, left, right)
+    summed = Axes.of(products, 0).reduce(b, "add", products.dtype, lambda i: products[i])
+    return _scaled_sum(b, x, summed, beta, alpha)
+
+
+def _scaled_sum(b: Builder, x: Value, result: Value, beta: Any, alpha: Any) -> Value:
     check_broadcasts_to(b, x, result.shape)
 
     def element(i: Indices) -> Expr:

@@ -97,7 +97,7 @@ def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     return x if high is None else minimum(x, high)
 
 
-def _sign(x: Expr) -> Expr:
+def sign(x: Expr) -> Expr:
     return x if x.dtype == torch.bool else scalar.cast(x > 0, x.dtype) - scalar.cast(x < 0, x.dtype)
 
 
@@ -107,7 +107,7 @@ def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     )
 
 
-def _power(x: Expr, exponent: Expr) -> ExprLike:
+def power(x: Expr, exponent: Expr) -> ExprLike:
     if isinstance(exponent, Const):
         special: dict[Any, Callable[[], ExprLike]] = {
             0: lambda: 1,
@@ -134,6 +134,11 @@ def _silu_gradient(grad: Expr, x: Expr) -> Expr:
     return grad * gate * (1 + x * (1 - gate))
 
 
+def _mish_gradient(grad: Expr, x: Expr) -> Expr:
+    gate = apply("tanh", apply("log1p", apply("exp", x)))
+    return grad * (gate + x * apply("sigmoid", x) * (1 - gate * gate))
+
+
 pointwise("add.Tensor add.Scalar", lambda x, y, alpha: x + y * alpha)
 pointwise("sub.Tensor sub.Scalar", lambda x, y, alpha: x - y * alpha)
 pointwise("rsub.Tensor rsub.Scalar", lambda x, y, alpha: y - x * alpha)
@@ -142,7 +147,7 @@ pointwise("div.Tensor div.Scalar", _function("div"))
 pointwise("_neg_view", _function("neg"))
 pointwise("reciprocal", lambda x: 1 / x)
 pointwise("abs", lambda x: x if x.dtype == torch.bool else apply("abs", x))
-pointwise("sign sgn", _sign)
+pointwise("sign sgn", sign)
 pointwise("bitwise_not logical_not", _function("not"))
 pointwise("copysign.Tensor copysign.Scalar", _function("copysign"))
 pointwise("clamp clamp.Tensor hardtanh", _clamp)
@@ -150,7 +155,7 @@ pointwise("clamp_min clamp_min.Tensor", maximum)
 pointwise("clamp_max clamp_max.Tensor", minimum)
 pointwise("fmax", lambda x, y: where(ne(x, x), y, where(ne(y, y), x, maximum(x, y))))
 pointwise("fmin", lambda x, y: where(ne(x, x), y, where(ne(y, y), x, minimum(x, y))))
-pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", _power)
+pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", power)
 pointwise("lerp.Scalar lerp.Tensor", _lerp)
 pointwise("addcmul", lambda x, a, c, value: x + value * a * c)
 pointwise("addcdiv", lambda x, a, c, value: x + value * a / c)
@@ -168,6 +173,17 @@ pointwise("threshold_backward", lambda grad, x, limit: where(x <= limit, 0, grad
 pointwise("tanh_backward", lambda grad, y: grad * (1 - y * y))
 pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
 pointwise("silu_backward", _silu_gradient)
+pointwise("mish_backward", _mish_gradient)
+pointwise("angle", lambda x: where(x < 0, math.pi, where(ne(x, x), x, 0)))
+
+
+@lowers("round.decimals")
+def round_to_decimals(b: Builder, x: Value, decimals: int) -> Value:
+    def formula(v: Expr, unit: Expr) -> Expr:
+        return apply("round", v / unit) * unit if decimals < 0 else apply("round", v * unit) / unit
+
+    return elementwise(b, [x, 10.0 ** abs(decimals)], formula)
+
 
 _CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)
 

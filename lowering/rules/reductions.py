@@ -13,7 +13,8 @@ from latebind.lowering import dtypes, positions, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr, ExprLike
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis, converted
+from latebind.lowering.rules.common import axis, converted, replaced
+from latebind.lowering.rules.control import counted_loop
 from latebind.lowering.scalar import apply, cast
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value
@@ -276,6 +277,32 @@ def _cumulative(combine: str) -> Callable[..., Value]:
 
 lowers("cumsum")(_cumulative("add"))
 lowers("cumprod")(_cumulative("mul"))
+
+
+@lowers("logcumsumexp")
+def logcumsumexp(b: Builder, x: Value, dim: int) -> Value:
+    """Scans have no such combination, so each round doubles the span that an element has summed."""
+    if x.rank == 0:
+        return x
+    dim, wide = axis(dim, x.rank), dtypes.computed(x.dtype)
+    rounds = apply("ceil", apply("log2", cast(sizes.maximum(x.shape[dim], 1), torch.float64)))
+
+    def doubled(number: Size, carried: Sequence[Value]) -> list[Value]:
+        (sums,), span = carried, b.define(apply("shift_left", 1, number), lower=0)
+
+        def element(i: Indices) -> Expr:
+            own, earlier = (
+                sums[i],
+                scalar.guard(i[dim] >= span, sums[replaced(i, dim, i[dim] - span)], -math.inf),
+            )
+            gap = scalar.where(scalar.eq(own, earlier), 0, apply("abs", own - earlier))
+            return scalar.maximum(own, earlier) + apply("log1p", apply("exp", -gap))
+
+        return [b.map(x.shape, wide, element)]
+
+    return converted(
+        b, counted_loop(b, b.define(rounds, lower=0), [converted(b, x, wide)], doubled)[0], x.dtype
+    )
 
 
 def _running_extreme(combine: str) -> Callable[..., list[Value]]:

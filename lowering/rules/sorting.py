@@ -12,7 +12,17 @@ from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis, converted, flatten, inserted, permute, replaced, reshape
+from latebind.lowering.rules.common import (
+    axis,
+    converted,
+    flatten,
+    inserted,
+    is_traced_empty,
+    permute,
+    replaced,
+    reshape,
+)
+from latebind.lowering.rules.control import counted_loop
 from latebind.lowering.rules.pointwise import promoted_dtype
 from latebind.lowering.rules.selection import true_positions
 from latebind.lowering.sizes import Size, SizeLike
@@ -94,12 +104,10 @@ def _unique_slices(
     rows = reshape(b, permute(b, x, [dim, *replaced(range(x.rank), dim)]), [length, width])
     b.check(scalar.lift(width) > 0, "unique along a dimension needs the other dimensions not to be empty")
     order = b.map([length], torch.int64, lambda i: i[0])
-    if not consecutive:
-        columns = sizes.static(width)
-        if columns is None or columns > 16:
-            raise Unsupported("its slices are long, or of a size that varies")
-        for column in reversed(range(columns)):  # Stable sorts, from the last key to the first.
-            order = _refined(b, rows, column, order)
+    if not consecutive:  # Stable sorts, from the last key to the first.
+        (order,) = counted_loop(
+            b, width, [order], lambda n, last: [_refined(b, rows, width - 1 - n, last[0])]
+        )
 
     def differs(j: Expr, k: Expr) -> Expr:
         return scalar.reduce("maximum", width, lambda c: scalar.ne(rows[order[j], c], rows[order[k], c]))
@@ -111,14 +119,14 @@ def _unique_slices(
     return _unique_results(b, [distinct, _unsorted(b, run_of, order), lengths], wanted)
 
 
-def _refined(b: Builder, rows: Value, column: int, order: Value) -> Value:
+def _refined(b: Builder, rows: Value, column: Size, order: Value) -> Value:
     step = sorted_along(b, b.map(order.shape, rows.dtype, lambda i: rows[order[i], column]), 0, False)[1]
     return b.map(order.shape, torch.int64, lambda i: order[step[i]])
 
 
 def _traced_parts(b: Builder) -> tuple[bool, bool]:
     """Whether tracing made the inverse and the counts. Along a dimension, it may do so unasked."""
-    inverse, counts = (not (isinstance(part.numel(), int) and part.numel() == 0) for part in b.traced[1:])
+    inverse, counts = (not is_traced_empty(part) for part in b.traced[1:])
     return inverse, counts
 
 
@@ -139,6 +147,12 @@ def unique_consecutive(
     return _unique_results(b, [distinct, reshape(b, run_of, x.shape), lengths], wanted)
 
 
+def insertion_points(b: Builder, edges: Value, needles: Value, right: bool) -> Value:
+    """Where each of [rows, needles] belongs in its row of sorted edges."""
+    results = [b.value(needles.shape, torch.int64)]
+    return b.call("search", results, edges=b.dense(edges), needles=needles, right=right)[0]
+
+
 @lowers("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(
     b: Builder, edges: Value, x: Any, _int32: bool, right: bool, side: Any, sorter: Any
@@ -155,13 +169,8 @@ def searchsorted(
 
     rows = sizes.product(edges.shape[:-1])
     width = needles.numel if edges.rank == 1 else needles.shape[-1]
-    (found,) = b.call(
-        "search",
-        [b.value([rows, width], torch.int64)],
-        edges=b.dense(reshape(b, b.map(edges.shape, dtype, in_order), [rows, length])),
-        needles=reshape(b, needles, [rows, width]),
-        right=right or side == "right",
-    )
+    ordered = reshape(b, b.map(edges.shape, dtype, in_order), [rows, length])
+    found = insertion_points(b, ordered, reshape(b, needles, [rows, width]), right or side == "right")
     return converted(b, reshape(b, found, needles.shape), b.dtype)
 
 

@@ -11,7 +11,7 @@ from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis, broadcast_to, inserted, permute, replaced, reshape
+from latebind.lowering.rules.common import axis, broadcast_to, flatten, inserted, permute, replaced, reshape
 from latebind.lowering.sizes import Size, SizeLike
 from latebind.lowering.values import Value
 
@@ -106,6 +106,14 @@ def slice_(b: Builder, x: Value, dim: int, start: Any, stop: Any, step: SizeLike
     return window(b, x, dim, *_slice_range(b, x.shape[dim], start, stop, step), step)
 
 
+@lowers("narrow_copy")
+def narrow(b: Builder, x: Value, dim: int, start: SizeLike, length: SizeLike) -> Value:
+    dim = axis(dim, x.rank)
+    first = b.extent(_from_end(b, start, x.shape[dim]))
+    b.check(scalar.lift(first + length) <= x.shape[dim], "{} elements from {} on are too many", length, first)
+    return window(b, x, dim, first, b.extent(length))
+
+
 def _selected(b: Builder, position: SizeLike, extent: Size) -> Size:
     at = scalar.lift(position)
     message = "index {} is out of bounds for a dimension of size {}"
@@ -149,6 +157,26 @@ def flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
     return b.map(
         x.shape, x.dtype, lambda i: x[[n - 1 - i[d] if d in flipped else i[d] for d, n in enumerate(x.shape)]]
     )
+
+
+@lowers("roll")
+def roll(b: Builder, x: Value, shifts: Sequence[SizeLike], dims: Sequence[int]) -> Value:
+    if not dims:
+        return reshape(b, roll(b, flatten(b, x), shifts, [0]), x.shape)
+
+    def rolled(x: Value, shift: SizeLike, dim: int) -> Value:
+        extent = x.shape[dim]
+        moved = b.define(scalar.apply("remainder", scalar.lift(shift), extent), lower=0)
+
+        def element(i: Indices) -> Expr:
+            wrapped, plain = (x[replaced(i, dim, i[dim] - moved + lap)] for lap in (extent, 0))
+            return scalar.guard(i[dim] < moved, wrapped, plain)
+
+        return b.map(x.shape, x.dtype, element)
+
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = rolled(x, shift, axis(dim, x.rank)) if x.rank else x
+    return x
 
 
 @lowers("repeat")
