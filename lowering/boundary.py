@@ -50,7 +50,12 @@ class _Boundary:
         outputs = self._outputs(list(ir.leaves(module.graph.output_node().args[0])), bool(mutations))
         self._stores(mutations)
         b.add(ir.Yield([], outputs))
-        b.block.params = [*params, *importer.constants]
+        # Some integers that a graph is given, such as a jagged dimension's, are not numbers at all.
+        read = ir.layout_symbols([p for p in params if isinstance(p, Value)]).union(
+            *map(ir.symbols_read, b.block.ops)
+        )
+        used = [None if isinstance(param, Size) and param not in read else param for param in params]
+        b.block.params = [*used, *importer.constants]
         return ir.Program(b.block, [tensor.contiguous() for tensor in importer.constants.values()])
 
     # Inputs

@@ -259,7 +259,7 @@ def _inside_segment(expr: Expr, row: Var, start: Load) -> Expr:
     ]
     if not lookups or row in start.free:
         return expr
-    return _substitute(expr, dict.fromkeys(lookups, start.indices[0]))
+    return replace(expr, dict.fromkeys(lookups, start.indices[0]))
 
 
 def rebuild(expr: Expr, children: Sequence[Expr]) -> Expr:
@@ -301,10 +301,10 @@ def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 
 def substitute(expr: Expr, replacements: Mapping[Var, Expr]) -> Expr:
-    return _substitute(expr, {var: new for var, new in replacements.items() if new is not var})
+    return replace(expr, {var: new for var, new in replacements.items() if new is not var})
 
 
-def _substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     """Replaces nodes that have free variables, all at once, renaming reductions' to avoid capture."""
     affected = frozenset().union(*(old.free for old in replacements))
     done = dict(replacements)
@@ -324,7 +324,7 @@ def _substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
         var = _variable_after(expr.free.union(*(new.free for new in inner.values())), expr.var.extent)
         if var is not expr.var:
             inner[expr.var] = var
-        only, body = (_substitute(part, inner) for part in (expr.where, expr.body))
+        only, body = (replace(part, inner) for part in (expr.where, expr.body))
         return bind(expr.combine, var, visit(expr.start), visit(expr.stop), only, body)
 
     return visit(root)

@@ -1,0 +1,56 @@
+"""The passes, in the order that they run. Each changes the program in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from latebind.lowering import ir
+from latebind.lowering.passes.copies import elide_copies
+from latebind.lowering.passes.dead_code import remove_dead_code
+from latebind.lowering.passes.filters import fuse_filters
+from latebind.lowering.passes.inlining import inline_maps
+from latebind.lowering.passes.layouts import choose_layouts
+from latebind.lowering.passes.memory import plan_memory
+from latebind.lowering.passes.merging import merge_maps
+from latebind.lowering.passes.reductions import shape_reductions
+from latebind.lowering.passes.scalars import keep_scalars_in_kernels
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What a target prefers."""
+
+    # Run every scatter that a filter feeds over all rows, under the predicate.
+    mask_scatters: bool = False
+    # About how many elements one part of a split reduction reads.
+    reduction_chunk: int = 8192
+
+
+def fuse_maps(program: ir.Program) -> None:
+    remove_dead_code(program)
+    inline_maps(program)
+    while merge_maps(program):  # What two maps shared has one reader once they are merged.
+        remove_dead_code(program)
+        inline_maps(program)
+
+
+def optimise(
+    program: ir.Program,
+    tuning: Tuning | None = None,
+    after: Callable[[str, ir.Program], None] = lambda name, program: None,
+) -> None:
+    """Runs every pass, calling `after` with the name of each stage that has ended."""
+    tuning = tuning or Tuning()
+    fuse_maps(program)
+    after("fuse_maps", program)
+    while fuse_filters(program, tuning.mask_scatters) | keep_scalars_in_kernels(program):
+        fuse_maps(program)
+    after("fuse_filters", program)
+    choose_layouts(program)
+    shape_reductions(program, tuning.reduction_chunk)
+    after("shape_reductions", program)
+    elide_copies(program)
+    after("elide_copies", program)
+    plan_memory(program)
+    after("plan_memory", program)

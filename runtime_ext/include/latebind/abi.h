@@ -21,7 +21,8 @@ typedef enum lb_status {
   LB_INDEX_ERROR = 2,
   LB_VALUE_ERROR = 3,
   LB_OUT_OF_MEMORY = 4,
-  LB_HOST_ERROR = 5 /* a callback failed, and the host knows why */
+  LB_HOST_ERROR = 5, /* a callback failed, and the host knows why */
+  LB_ZERO_DIVISION = 6
 } lb_status;
 
 typedef enum lb_dtype {
@@ -37,6 +38,7 @@ typedef struct lb_value {
   int64_t offset; /* of `data` from the owner's first element, in elements */
   int32_t dtype;
   int32_t rank;
+  int32_t is_whole; /* the tensor is its owner, not another view of the owner's memory */
   union {
     int64_t integer; /* LB_BOOL and LB_INT64 numbers */
     double real;     /* LB_FLOAT64 numbers */

@@ -1,0 +1,79 @@
+"""Builds a program's C++ and loads it into this process."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sysconfig
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from latebind import runtime_ext
+from latebind._aten_fallback import aten_fallback
+from latebind._torch_private.allocation import empty_strided_cpu
+from latebind._torch_private.reinterpretation import reinterpret_tensor
+from latebind.codegen.cpp import CppProgram
+from latebind.codegen.cpp.syntax import ABI_DTYPES
+from latebind.codegen.toolchain import Runtime, Toolchain
+from latebind.lowering.errors import CompileError
+from latebind.runtime_ext import libraries
+
+# The extension is loaded once in a process.
+_hosts: list[ModuleType] = []
+_hosts_lock = threading.Lock()
+
+
+def load(code: CppProgram, constants: Sequence[torch.Tensor]) -> Callable[[Sequence[Any]], list[Any]]:
+    """A function from the program's arguments to its tensors and numbers."""
+    toolchain = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
+    with ThreadPoolExecutor(1) as pool:
+        library = pool.submit(toolchain.shared_library, code.source)
+        host = _host(toolchain)
+    fallbacks = tuple(map(aten_fallback, code.fallbacks))
+    return host.load(os.fsencode(library.result()), code.input_needs.encode(), tuple(constants), fallbacks)
+
+
+def _host(toolchain: Toolchain) -> ModuleType:
+    with _hosts_lock:
+        if not _hosts:
+            _hosts.append(_import_host(_build_host(toolchain)))
+        return _hosts[0]
+
+
+def _build_host(toolchain: Toolchain) -> Path:
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").is_file():
+        raise CompileError(
+            f"latebind needs Python's C headers, but {headers} has no Python.h.",
+            advice="Install them (on Debian or Ubuntu: apt install python3-dev).",
+        )
+    source = runtime_ext.PYTHON_HOST
+    flags = [f"-I{headers}", f'-DPYTHON_ABI="{sysconfig.get_config_var("SOABI")}"']
+    return toolchain.shared_library(source.read_text(encoding="utf-8"), flags, beside=source.parent)
+
+
+def _import_host(library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("latebind_host", library)
+    assert spec is not None
+    host = importlib.util.module_from_spec(spec)
+    paths = (path and str(path) for path in (libraries.blas_path(), libraries.xnnpack_path()))
+    host.configure(ABI_DTYPES, empty_strided_cpu, _window, torch.get_num_threads, *paths)
+    return host
+
+
+def _window(
+    owner: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> torch.Tensor:
+    """The memory of `owner` from `offset` on, as another tensor."""
+    if 0 in sizes:
+        offset = 0  # It may point anywhere.
+    if dtype == owner.dtype:
+        return reinterpret_tensor(owner, sizes, strides, offset)
+    start = int(owner.storage_offset()) * owner.element_size() // dtype.itemsize
+    return empty_strided_cpu((0,), (1,), dtype).set_(owner.untyped_storage(), start + offset, sizes, strides)

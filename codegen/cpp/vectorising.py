@@ -1,0 +1,48 @@
+"""Decides which loops step a vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from latebind.lowering import placement, positions, sizes
+from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
+from latebind.lowering.passes.reductions import contiguous_loads
+
+# Reductions up to this long stay in registers, as windows do.
+SHORT_REDUCTION = 64
+
+
+def reductions_over(var: Var, roots: Sequence[Expr]) -> list[Reduce]:
+    """The reductions that are computed anew for each value of `var`."""
+    found: dict[Reduce, None] = {}
+    pending, seen = list(roots), set()
+    while pending:
+        expr = pending.pop()
+        if var in expr.free and expr not in seen:
+            seen.add(expr)
+            pending += expr.children
+            if isinstance(expr, Reduce):
+                found[expr] = None
+    return list(found)
+
+
+def should_vectorise(var: Var, roots: Sequence[Expr], stored: Sequence[Expr] = ()) -> bool:
+    """Whether to vectorise the loop over `var` that computes `roots` and stores at these addresses."""
+    if sizes.at_most(var.extent, 2):
+        return False
+    inner = reductions_over(var, roots)
+    if any(var in reduction.start.free | reduction.stop.free for reduction in inner):
+        return False
+    if long := [reduction for reduction in inner if not sizes.at_most(reduction.var.extent, 7)]:
+        # Either this loop or the reductions' own can be vectorised: take the one that streams memory.
+        advantage = 0
+        for reduction in long:
+            addresses = [load.indices[0] for load in loads([reduction.body]) if reduction.var in load.free]
+            advantage += contiguous_loads(addresses, var) - contiguous_loads(addresses, reduction.var)
+        return advantage > 0
+    addresses = [*stored, *(load.indices[0] for load in loads(roots) if var in load.free)]
+    steps = [positions.stride_along(address, var) for address in addresses]
+    # A step that is a min or a max is a broadcast decided at run time: 1 or 0.
+    jumps = sum(step != 1 and not isinstance(step, sizes.Min | sizes.Max) for step in steps)
+    arithmetic = sum(placement.own_cost(expr) for expr in walk(roots) if var in expr.free) - len(addresses)
+    return jumps == 0 or arithmetic >= 3 * jumps

@@ -1,0 +1,127 @@
+"""Finds a C++ compiler and builds shared libraries with it, through the cache."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from latebind.codegen import cache
+from latebind.lowering.errors import CompileError
+
+# Integers wrap and floats are not contracted, so that results are eager's.
+_FLAGS = "-std=c++17 -O2 -fPIC -fwrapv -fno-math-errno -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden -w"
+_INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where the runtime's headers are, and the sources that some of them have."""
+
+    include: Path
+    kernels: Path
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    runtime: Runtime
+
+    @staticmethod
+    def for_this_machine(runtime: Runtime) -> Toolchain:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+        found = next(filter(None, map(shutil.which, chosen[:1] or ["g++", "clang++", "c++"])), None)
+        if found is None:
+            problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found on PATH"
+            raise CompileError(
+                f"latebind needs a C++ compiler, but {problem}.",
+                advice="Install g++ (on Debian or Ubuntu: apt install g++), or set CXX to a C++17 compiler.",
+            )
+        native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+        # Flags in CXX come last, so that they win.
+        return Toolchain((found, *_FLAGS.split(), native, *chosen[1:]), runtime)
+
+    def shared_library(self, source: str, flags: Sequence[str] = (), beside: Path | None = None) -> Path:
+        """Builds `source`, with the runtime's kernels that it needs. `beside` holds its own headers."""
+        folders = [self.runtime.include, *([beside] if beside else [])]
+        files = self._dependencies(source, folders)
+        kernels = [path for path in files if path.suffix == ".cpp"]
+        flags = [*flags, *(f"-I{folder}" for folder in folders)]
+
+        def build(library: Path) -> None:
+            main = library.with_suffix(".cpp")
+            main.write_text(source, encoding="utf-8")
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                compiled = pool.submit(self._run, *flags, "-c", main, "-o", main.with_suffix(".o"))
+                objects = list(pool.map(self._kernel_object, kernels))
+                compiled.result()
+            self._run("-shared", main.with_suffix(".o"), *objects, "-o", library, "-ldl", "-lpthread")
+
+        return cache.cached(f"{self._key(source, files, flags)}.so", build)
+
+    def _kernel_object(self, path: Path) -> Path:
+        source = _read(path)
+        headers = [
+            f for f in self._dependencies(source, [self.runtime.include, path.parent]) if f.suffix != ".cpp"
+        ]
+        name = f"{path.stem}-{self._key(source, headers, ())}.o"
+        return cache.cached(
+            name, lambda built: self._run(f"-I{self.runtime.include}", "-c", path, "-o", built)
+        )
+
+    def _dependencies(self, source: str, folders: Sequence[Path]) -> list[Path]:
+        """The headers that `source` reaches, and the kernel sources that define what they declare."""
+        found: list[Path] = []
+        pending = [source]
+        while pending:
+            for name in _INCLUDED.findall(pending.pop()):
+                candidates = [folder / name for folder in (*folders, self.runtime.kernels)]
+                if Path(name).parent.name == "latebind":
+                    candidates.append(self.runtime.kernels / Path(name).with_suffix(".cpp").name)
+                new = [path for path in dict.fromkeys(candidates) if path not in found and path.is_file()]
+                found += new
+                pending += map(_read, new)
+        return found
+
+    def _key(self, source: str, files: Sequence[Path], flags: Sequence[str]) -> str:
+        # The compiler is told apart by its file, so that a warm cache starts no process.
+        program = os.stat(self.command[0])
+        compiler = f"{self.command} {program.st_size} {program.st_mtime_ns}"
+        settings = (flag for flag in flags if not flag.startswith("-I"))
+        return cache.key_of(compiler, _processor(), *settings, source, *map(_read, files))
+
+    def _run(self, *arguments: str | Path) -> None:
+        try:
+            result = subprocess.run(
+                [*self.command, *arguments], capture_output=True, text=True, errors="replace"
+            )
+        except OSError as error:
+            raise CompileError(f"latebind could not run {self.command[0]}: {error}") from None
+        if result.returncode:
+            raise CompileError(
+                f"{self.command[0]} failed on latebind's code:\n{result.stderr[:4000]}",
+                advice="latebind needs GCC 11, Clang 14 or newer; set CXX to choose one. If yours is, please report this.",
+            )
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+@functools.cache
+def _processor() -> str:
+    """What `-march=native` depends on."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+    except OSError:
+        lines = [platform.processor()]
+    wanted = ("flags", "Features", "model name", "CPU part")
+    return " ".join([platform.machine(), *([line for line in lines if line.startswith(wanted)] or lines)])

@@ -1,0 +1,125 @@
+"""Fusion through filters: where every reader can run under the predicate, nothing is compacted.
+
+A loop over the kept rows that uses its variable only to look up the row becomes a loop over all
+rows, under the predicate. If some reader needs the compacted position, the filter stays, and the
+CPU printer feeds its readers a block of rows at a time.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+import torch
+
+from latebind.lowering import ir, placement, positions, scalar, sizes
+from latebind.lowering.expr import ORIGIN, TRUE, Expr, Load, Reduce, Var, indices_of, loads, walk
+from latebind.lowering.passes.reductions import nested
+from latebind.lowering.placement import Loop
+from latebind.lowering.values import Value
+
+# A vector does the work of all its lanes, so beyond this cost compacting first is faster.
+_COSTLY = 150
+
+
+def fuse_filters(program: ir.Program, mask_scatters: bool) -> bool:
+    changed = False
+    for block in list(ir.all_blocks(program.body)):
+        for op in reversed(list(block.ops)):  # A later filter may be all that needs an earlier one.
+            if isinstance(op, ir.Filter) and _Masking(op, mask_scatters).apply(block):
+                program.fused_sizes.append(op.count)
+                changed = True
+        for position, op in enumerate(block.ops):
+            if isinstance(op, ir.Scatter) and (whole := _as_map(op)) is not None:
+                block.ops[position], changed = whole, True
+    return changed
+
+
+@dataclass
+class _Masking:
+    filter: ir.Filter
+    mask_scatters: bool
+
+    def apply(self, block: ir.Block) -> bool:
+        rows, masked = self.filter.result, {}
+        for position, op in enumerate(block.ops):
+            if rows in ir.tensors_read(op):
+                new = self.masked(op) if isinstance(op, ir.Kernel) else None
+                if new is None or rows in ir.tensors_read(new):
+                    return False
+                masked[position] = new
+        for position, new in masked.items():
+            block.ops[position] = new
+        position = block.ops.index(self.filter)
+        block.ops[position : position + 1] = self.counting()
+        return True
+
+    def counting(self) -> list[ir.Op]:
+        """What is left of the filter: its count, for whatever still reads it."""
+        op = self.filter
+        count = Value(torch.int64, (), op.result.device)
+        ones = scalar.bind("add", op.var, ORIGIN, scalar.lift(op.var.extent), op.predicate, scalar.lift(1))
+        return [
+            ir.Map([count], [ones], location=op.location),
+            ir.Define([op.count], count[()], location=op.location),
+        ]
+
+    def over_all_rows(self, var: Var, where: Expr, parts: list[Expr]) -> tuple[Var, Expr, list[Expr]] | None:
+        """A loop's variable, condition and expressions, for all rows in place of the kept ones."""
+        row = Var(var.level, self.filter.var.extent)
+        where, *parts = (scalar.replace(e, {Load(self.filter.result, (var,)): row}) for e in (where, *parts))
+        if any(var in expr.free for expr in (where, *parts)):
+            return None
+        kept = scalar.substitute(self.filter.predicate, {self.filter.var: row})
+        return row, kept if where is TRUE else scalar.guard(kept, where, False), parts
+
+    def masked_reduction(self, expr: Expr) -> Expr:
+        if not (isinstance(expr, Reduce) and Loop.of(expr).is_whole):
+            return expr
+        width = sizes.exact_quotient(expr.var.extent, self.filter.count)
+        if width == 1:
+            loops = any(isinstance(part, Reduce) for part in walk([expr.body]))
+            moved = self.over_all_rows(expr.var, expr.where, [expr.body])
+            if moved is None or (placement.cost([expr.body]) > _COSTLY and not loops):
+                return expr
+            row, where, (body,) = moved
+            return scalar.bind(expr.combine, row, ORIGIN, scalar.lift(row.extent), where, body)
+        # A reduction over several dimensions at once may have the kept rows first or last.
+        for inner_extent in (width, self.filter.count) if width is not None else ():
+            masked = scalar.rewriter(self.masked_rows)(nested(expr, inner_extent))
+            if all(load.value is not self.filter.result for load in loads([masked])):
+                return masked
+        return expr
+
+    def masked_rows(self, expr: Expr) -> Expr:
+        over_rows = isinstance(expr, Reduce) and expr.var.extent == self.filter.count
+        return self.masked_reduction(expr) if over_rows else expr
+
+    def masked(self, op: ir.Kernel) -> ir.Op | None:
+        new = copy.copy(op)
+        new.replace_operands(scalar.rewriter(self.masked_reduction))
+        kept = [var for var in op.vars if var.extent == self.filter.count]
+        if not (isinstance(new, ir.Scatter) and len(kept) == 1):
+            return new
+        moved = self.over_all_rows(kept[0], new.where, [*new.indices, new.update])
+        if moved is None or (len(op.vars) == 1 and placement.cost([new.update]) > _COSTLY):
+            return None
+        row, new.where, (*indices, new.update) = moved
+        new.indices, new.domain = tuple(indices), tuple(row if var is kept[0] else var for var in op.vars)
+        # On a CPU, a branch for each row costs more than listing the kept ones.
+        return _as_map(new) or (new if self.mask_scatters else None)
+
+
+def _as_map(op: ir.Scatter) -> ir.Map | None:
+    """A scatter that visits each element once, in order, is a map that chooses between old and new."""
+    shape, extents = op.base.shape, [var.extent for var in op.domain]
+    if sizes.product(extents) != op.base.numel:
+        return None
+    if positions.ravel(op.indices, shape) is not positions.ravel(op.domain, extents):
+        return None
+    indices = indices_of(shape)
+    point = dict(zip(op.domain, positions.unravel(positions.ravel(indices, shape), extents), strict=True))
+    where, update = (scalar.substitute(expr, point) for expr in (op.where, op.update))
+    old = op.base[indices]
+    new = scalar.cast(scalar.apply(op.combine, old, update), op.base.dtype) if op.combine else update
+    return ir.Map([op.result], [scalar.guard(where, new, old)], location=op.location)

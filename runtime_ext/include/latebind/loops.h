@@ -1,0 +1,184 @@
+// What generated kernels use: ways to share loops among threads, checked indices, and accumulators.
+#pragma once
+
+#include "latebind/simd.h"
+
+namespace lb {
+
+// Like parallel_for, for a body that captures by value: a local copy keeps the captures in registers.
+template <class Body>
+LB_INLINE void parallel_range(lb_host* host, int threads, i64 count, i64 align, const Body& body) {
+  parallel_for(host, threads, count, align, [&body](i64 begin, i64 end, int thread) LB_LAMBDA {
+    const Body local = body;
+    local(begin, end, thread);
+  });
+}
+
+// Calls body(row, first, last) for the columns of each row that fall in a flat range.
+template <class Body>
+LB_INLINE void for_rows(i64 begin, i64 end, i64 width, Body body) {
+  i64 row = begin / width, first = begin - row * width;
+  for (i64 left = end - row * width; left > 0; left -= width, ++row, first = 0)
+    body(row, first, lesser(left, width));
+}
+
+// Where share `part` of `parts` starts in the flat range of segments by columns, balanced by rows.
+// A long segment on the border is split between its columns.
+__attribute__((noinline)) inline i64 segment_share(const i64* offsets, i64 segments, i64 width, i64 part,
+                                                   i64 parts) {
+  constexpr i64 kLongSegment = 256, kColumnStep = 16;
+  const auto weight_before = [&](i64 segment) { return offsets[segment] - offsets[0] + segment; };
+  const i64 goal = weight_before(segments) * part / parts;
+  i64 low = 0, high = segments;
+  while (low < high) {
+    const i64 middle = (low + high + 1) / 2;
+    if (weight_before(middle) <= goal) low = middle;
+    else high = middle - 1;
+  }
+  if (low == segments) return segments * width;
+  const i64 length = weight_before(low + 1) - weight_before(low), inside = goal - weight_before(low);
+  const i64 step = length >= kLongSegment ? lesser(kColumnStep, width) : width;
+  return low * width + lesser((inside * width / length + step / 2) / step * step, width);
+}
+
+template <class Body>
+LB_INLINE void parallel_segments(lb_host* host, int threads, const i64* offsets, i64 segments, i64 width,
+                                 const Body& body) {
+  on_threads(host, threads, [&](int thread) {
+    const Body local = body;
+    const i64 begin = segment_share(offsets, segments, width, thread, threads);
+    const i64 end = segment_share(offsets, segments, width, thread + 1, threads);
+    if (begin < end) local(begin, end, thread);
+  });
+}
+
+// Calls body(i), in order, for each i whose row_of(i) is in [low, high). Threads with different ranges
+// can then scatter without atomics. Candidates are listed without a branch, which would mispredict.
+template <class RowOf, class Body>
+LB_INLINE void for_owned(i64 begin, i64 end, i64 low, i64 high, RowOf row_of, Body body) {
+  constexpr i64 kBlock = 512;
+  i64 owned[kBlock];
+  for (i64 first = begin; first < end; first += kBlock) {
+    i64 count = 0;
+    for (i64 i = first; i < lesser(end, first + kBlock); ++i) {
+      owned[count] = i;
+      count += uint64_t(row_of(i) - low) < uint64_t(high - low);
+    }
+    for (i64 n = 0; n < count; ++n) body(owned[n]);
+  }
+}
+
+// Positions are not negative. A divisor is 0 only where the result goes unused.
+LB_INLINE i64 quotient(i64 position, i64 divisor) { return uint64_t(position) / uint64_t(greater(divisor, 1)); }
+
+LB_INLINE Vec<i64> quotient(Vec<i64> position, i64 divisor) {
+  if (__builtin_constant_p(divisor) && divisor > 0 && (divisor & (divisor - 1)) == 0)
+    return position >> __builtin_ctzll(divisor);
+  return trunc_div(position, Vec<i64>(divisor));
+}
+
+template <class V>
+LB_INLINE V modulo(V position, i64 divisor) { return position - quotient(position, divisor) * divisor; }
+
+enum class Negative { kWraps, kFails };
+
+// `format` shows the position and the size.
+template <Negative kNegative>
+LB_INLINE i64 checked_index(i64 position, i64 size, lb_status status, const char* format) {
+  const i64 index = kNegative == Negative::kWraps ? position + (size & (position >> 63)) : position;
+  if (__builtin_expect(uint64_t(index) >= uint64_t(size), 0))
+    fail(status, format, (long long)position, (long long)size);
+  return index;
+}
+
+template <Negative kNegative, class Lanes>
+LB_INLINE Vec<i64> checked_index(Vec<i64> position, i64 size, Lanes lanes, lb_status status,
+                                 const char* format) {
+  const Vec<i64> index = kNegative == Negative::kWraps ? position + ((position >> 63) & size) : position;
+  if (const uint32_t bad = to_bits(lanes & ((index | (size - 1 - index)) < 0)); __builtin_expect(bad, 0))
+    fail(status, format, (long long)position[__builtin_ctz(bad)], (long long)size);
+  return index;
+}
+
+// Accumulators of a scalar or, lane by lane, of a Vec. across() combines the lanes.
+
+template <class V>
+struct Sum {
+  V sum = Lane<V>(0);
+  LB_INLINE void add(V x) { sum += x; }
+  LB_INLINE void add(V x, AllLanes) { add(x); }
+  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(0))); }
+  LB_INLINE V total() const { return sum; }
+  LB_INLINE Lane<V> across() const { return reduce_sum(sum); }
+};
+
+// Sums in three levels, so that its error grows slowly with the number of terms, as eager's does.
+template <class V>
+struct LongSum {
+  V recent = Lane<V>(0), older = Lane<V>(0), oldest = Lane<V>(0);
+  uint32_t count = 0;
+  LB_INLINE void add(V x) {
+    recent += x;
+    if (__builtin_expect(++count % 32 != 0, 1)) return;
+    older += recent, recent = Lane<V>(0);
+    if (count % (32 * 64) == 0) oldest += older, older = Lane<V>(0);
+  }
+  LB_INLINE void add(V x, AllLanes) { add(x); }
+  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(0))); }
+  LB_INLINE V total() const { return recent + older + oldest; }
+  LB_INLINE Lane<V> across() const { return reduce_sum(total()); }
+};
+
+template <class V>
+struct Product {
+  V product = Lane<V>(1);
+  LB_INLINE void add(V x) { product = product * x; }
+  LB_INLINE void add(V x, AllLanes) { add(x); }
+  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(1))); }
+  LB_INLINE V total() const { return product; }
+  LB_INLINE Lane<V> across() const { return reduce_prod(product); }
+};
+
+template <class V, bool kGreatest>
+struct Extreme {
+  using T = Lane<V>;
+  static constexpr T identity() {
+    if constexpr (kSame<T, bool>) return !kGreatest;
+    else if constexpr (kIsFloat<T>) return kGreatest ? -T(__builtin_inf()) : T(__builtin_inf());
+    else if constexpr (kSame<T, i32>) return kGreatest ? INT32_MIN : INT32_MAX;
+    else return kGreatest ? INT64_MIN : INT64_MAX;
+  }
+  V best = identity();
+  LB_INLINE void add(V x) { best = kGreatest ? maximum(best, x) : minimum(best, x); }
+  LB_INLINE void add(V x, AllLanes) { add(x); }
+  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, identity())); }
+  LB_INLINE V total() const { return best; }
+  LB_INLINE T across() const {
+    if constexpr (kSame<T, bool>) return kGreatest ? any(best) : all(best);
+    else return kGreatest ? reduce_max(best) : reduce_min(best);
+  }
+};
+
+template <class V>
+using Maximum = Extreme<V, true>;
+template <class V>
+using Minimum = Extreme<V, false>;
+
+// One accumulator for each vector of the columns [first, last), of which there are at most kColumns.
+template <class Accumulator, i64 kColumns>
+class Columns {
+ public:
+  LB_INLINE Columns(i64 first, i64 last) : first_(first) {
+    for (i64 column = first; column < last; column += kLanes) (*this)[column] = Accumulator();
+  }
+  LB_INLINE Accumulator& operator[](i64 column) { return vectors_[uint64_t(column - first_) / kLanes]; }
+
+ private:
+  i64 first_;
+  union { Accumulator vectors_[ceil_div(kColumns, kLanes)]; };  // A union leaves the unused ones unset.
+};
+
+// Room for a row that is loaded and stored in whole vectors.
+LB_INLINE constexpr i64 padded(i64 length) { return ceil_div(length, 16) * 16; }
+
+}  // namespace lb

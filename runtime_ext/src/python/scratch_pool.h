@@ -1,0 +1,60 @@
+// Keeps freed scratch blocks for the next call, which would otherwise fault their pages in again.
+#pragma once
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "latebind/abi.h"
+
+class ScratchPool {
+ public:
+  ~ScratchPool() {
+    while (count_) ::free(remove(0));
+  }
+
+  void* allocate(size_t bytes) {
+    if (bytes > SIZE_MAX / 2) return nullptr;
+    int best = -1;
+    for (int n = count_ - 1; n >= 0; --n) {
+      const size_t capacity = spare_[n]->capacity;
+      const bool fits = capacity >= bytes && capacity <= 4 * bytes + 4096;
+      if (fits && (best < 0 || capacity < spare_[best]->capacity)) best = n;
+    }
+    if (best >= 0) return remove(best) + 1;
+    // Sizes vary from call to call, so a little extra lets the block serve again.
+    const size_t capacity = bytes + (bytes < kMostBytes ? bytes / 8 : 0) + 256;
+    void* block = nullptr;
+    while (posix_memalign(&block, sizeof(Header), sizeof(Header) + capacity + LB_SCRATCH_PADDING)) {
+      if (!count_) return nullptr;
+      ::free(remove(0));
+    }
+    static_cast<Header*>(block)->capacity = capacity;
+    return static_cast<Header*>(block) + 1;
+  }
+
+  void release(void* data) {
+    Header* block = static_cast<Header*>(data) - 1;
+    if (block->capacity > kMostBytes) return ::free(block);
+    while (count_ == kMostBlocks || bytes_ + block->capacity > kMostBytes) ::free(remove(0));
+    spare_[count_++] = block;
+    bytes_ += block->capacity;
+  }
+
+ private:
+  struct alignas(LB_SCRATCH_PADDING) Header {
+    size_t capacity;
+  };
+  static constexpr int kMostBlocks = 48;
+  static constexpr size_t kMostBytes = size_t(256) << 20;
+
+  Header* remove(int n) {
+    Header* block = spare_[n];
+    memmove(spare_ + n, spare_ + n + 1, (--count_ - n) * sizeof *spare_);
+    bytes_ -= block->capacity;
+    return block;
+  }
+
+  Header* spare_[kMostBlocks];  // oldest first
+  int count_ = 0;
+  size_t bytes_ = 0;
+};
