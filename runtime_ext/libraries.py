@@ -8,7 +8,9 @@ def _package_file(package: str, *patterns: str) -> Path | None:
     """Looks inside an installed package without importing it."""
     spec = importlib.util.find_spec(package)
     folders = spec.submodule_search_locations if spec else None
-    matches = (path for folder in folders or () for pattern in patterns for path in Path(folder).glob(pattern))
+    matches = (
+        path for folder in folders or () for pattern in patterns for path in Path(folder).glob(pattern)
+    )
     return next(matches, None)
 
 

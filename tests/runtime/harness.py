@@ -6,6 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -57,11 +58,21 @@ def _kernel_object(name: str) -> Path:
     return _compile(_workspace() / f"{name}.o", "-march=native", "-c", RUNTIME / f"src/kernels/{name}.cpp")
 
 
-def build(source: str, kernels: tuple[str, ...] = (), native: bool = True) -> ctypes.CDLL:
-    """Builds for this processor, or for the architecture's baseline, and links the named kernels."""
+def _kernels_behind(source: str, seen: set[str]) -> Iterator[str]:
+    for name in re.findall(r'#include "latebind/(.+)\.h"', source):
+        if name not in seen:
+            seen.add(name)
+            yield from _kernels_behind((RUNTIME / f"include/latebind/{name}.h").read_text(), seen)
+            if (definition := RUNTIME / f"src/kernels/{name}.cpp").exists():
+                yield name
+                yield from _kernels_behind(definition.read_text(), seen)
+
+
+def build(source: str, native: bool = True) -> ctypes.CDLL:
+    """Builds for this processor, or for the architecture's baseline, and links the kernels it includes."""
     folder = Path(tempfile.mkdtemp(dir=_workspace()))
     (folder / "test.cpp").write_text(source)
-    objects = [_kernel_object(name) for name in kernels]
+    objects = [_kernel_object(name) for name in _kernels_behind(source, set())]
     target = ["-march=native"] if native else []
     return ctypes.CDLL(str(_compile(folder / "test.so", *target, "-shared", folder / "test.cpp", *objects)))
 
@@ -99,11 +110,9 @@ def fenced(tensor: torch.Tensor) -> torch.Tensor:
 class Kernels:
     """Entry points built on ``host.h``. ``source`` defines the macro ``ENTRY(T)`` for each dtype."""
 
-    def __init__(
-        self, source: str, kernels: tuple[str, ...], dtypes: Iterable[torch.dtype], libraries: bool = True
-    ) -> None:
+    def __init__(self, source: str, dtypes: Iterable[torch.dtype], libraries: bool = True) -> None:
         entries = "\n".join(f"ENTRY({CPP_TYPES[dtype]})" for dtype in dtypes)
-        self.library = build(f'#include "host.h"\n{source}\n{entries}', kernels)
+        self.library = build(f'#include "host.h"\n{source}\n{entries}')
         if libraries:
             xnnpack = ctypes.CDLL(str(xnnpack_path()), os.RTLD_LOCAL | os.RTLD_DEEPBIND)
             blas = ctypes.CDLL(str(blas_path()), os.RTLD_LOCAL | os.RTLD_NOLOAD)

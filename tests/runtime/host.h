@@ -70,7 +70,9 @@ static void* find_symbol(lb_host*, const char* name) {
 template <class Call>
 const char* run(const Call& call) {
   static thread_local lb_host host;
-  host = {threads, parallel, allocate_scratch, free_scratch, nullptr, nullptr, nullptr, find_symbol, {}};
+  host = {};
+  host.threads = threads, host.parallel = parallel, host.find_symbol = find_symbol;
+  host.allocate_scratch = allocate_scratch, host.free_scratch = free_scratch;
   try {
     call(&host);
   } catch (const Error& error) {

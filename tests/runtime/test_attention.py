@@ -36,7 +36,7 @@ SHAPES = {
 
 @pytest.fixture(scope="module")
 def kernels() -> Kernels:
-    return Kernels(SOURCE, ("attention", "gemm", "matrix"), FLOATS)
+    return Kernels(SOURCE, FLOATS)
 
 
 def eager(
@@ -58,7 +58,9 @@ def eager(
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("margin", [0, 2])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_forward_and_backward(kernels: Kernels, dtype: torch.dtype, causal: bool, margin: int, shape: str) -> None:
+def test_forward_and_backward(
+    kernels: Kernels, dtype: torch.dtype, causal: bool, margin: int, shape: str
+) -> None:
     torch.manual_seed(0)
     queries, keys, heads, width, v_width = SHAPES[shape]
     q_offsets, kv_offsets = (torch.tensor([margin, *lengths]).cumsum(0) for lengths in (queries, keys))

@@ -23,12 +23,11 @@ SOURCE = rf"""
     RUN(convolution_weight_gradient(host, grad_weight, grad_out, input, geometry));                     \
   }}
 """
-OBJECTS = ("convolution", "convolution_xnnpack", "matmul", "gemm", "matrix", "xnnpack")
 
 
 @pytest.fixture(scope="module")
 def kernels() -> Kernels:
-    return Kernels(SOURCE, OBJECTS, FLOATS)
+    return Kernels(SOURCE, FLOATS)
 
 
 class Layer(NamedTuple):
@@ -43,10 +42,14 @@ class Layer(NamedTuple):
     groups: int
 
     def geometry(self) -> ctypes.Array[ctypes.c_int64]:
-        return (ctypes.c_int64 * 11)(*self.stride, *self.padding, *self.dilation, self.groups, self.transposed)
+        return (ctypes.c_int64 * 11)(
+            *self.stride, *self.padding, *self.dilation, self.groups, self.transposed
+        )
 
     def eager(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return torch.convolution(x.double(), weight, None if self.bias is None else self.bias.double(), *self[3:])
+        return torch.convolution(
+            x.double(), weight, None if self.bias is None else self.bias.double(), *self[3:]
+        )
 
     def random_input(self, batch: int, spare: int) -> torch.Tensor:
         """From the least extent that the layer accepts, to ``spare`` more."""
@@ -71,7 +74,10 @@ def layers(rank: int, transposed: bool, dtype: torch.dtype) -> Iterator[Layer]:
         plain = trial < len(channels)
         stride, dilation = per_axis(1, 1, *([] if plain else [2, 3])), per_axis(1, 1, 1, 2)
         padding = per_axis(0, 0, *([] if plain else [1, 3]))
-        extra = [random.randrange(max(pair)) * (transposed and not plain) for pair in zip(stride, dilation, strict=True)]
+        extra = [
+            random.randrange(max(pair)) * (transposed and not plain)
+            for pair in zip(stride, dilation, strict=True)
+        ]
         leading = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
         shape = (*leading, *per_axis(1, 1, *([] if plain else [2, 3, 3, 4])))
         order = random.choice([range(5), (0, 2, 3, 4, 1), random.sample(range(5), 5)])
@@ -93,7 +99,9 @@ def inputs_for(layer: Layer) -> list[torch.Tensor]:
     return [layer.random_input(*sizes) for sizes in ((0, 2), (1, 0), (1, large), (5, large // 4))]
 
 
-every_kind = pytest.mark.parametrize(("rank", "transposed"), [(r, t) for r in (1, 2, 3) for t in (False, True)])
+every_kind = pytest.mark.parametrize(
+    ("rank", "transposed"), [(r, t) for r in (1, 2, 3) for t in (False, True)]
+)
 
 
 @every_kind
@@ -139,6 +147,6 @@ def test_nan_spreads_as_in_eager(kernels: Kernels, groups: int, transposed: bool
 
 
 def test_without_xnnpack() -> None:
-    kernels = Kernels(SOURCE, OBJECTS, FLOATS[:1], libraries=False)
+    kernels = Kernels(SOURCE, FLOATS[:1], libraries=False)
     for layer in layers(2, False, torch.float32):
         check(kernels, layer, layer.random_input(2, 9))

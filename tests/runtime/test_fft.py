@@ -20,7 +20,7 @@ TRANSFORMS = ["fft", "ifft", "rfft", "irfft"]
 
 @pytest.fixture(scope="module")
 def kernels() -> Kernels:
-    return Kernels(SOURCE, ("fft", "fft_lanes", "fft_tables", "matrix"), FLOATS)
+    return Kernels(SOURCE, FLOATS)
 
 
 def random_rows(name: str, dtype: torch.dtype, rows: int, n: int) -> torch.Tensor:

@@ -16,13 +16,12 @@ SOURCE = rf"""
     RUN(matmul(host, out, a, b, bias, frozen));                                                   \
   }}
 """
-OBJECTS = ("matmul", "gemm", "matrix", "xnnpack")
 LAYOUTS = ["rows", "columns", "spaced", "shared"]
 
 
 @pytest.fixture(scope="module")
 def kernels() -> Kernels:
-    return Kernels(SOURCE, OBJECTS, FLOATS)
+    return Kernels(SOURCE, FLOATS)
 
 
 def operand(layout: str, batch: int, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
@@ -52,7 +51,15 @@ def check(
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(LAYOUTS, LAYOUTS)))
 def test_layouts_and_edges(kernels: Kernels, dtype: torch.dtype, left: str, right: str) -> None:
     torch.manual_seed(0)
-    shapes = [(0, 2, 2, 2), (2, 0, 3, 3), (2, 3, 0, 3), (2, 3, 5, 0), (1, 1, 1, 1), (3, 1, 9, 40), (2, 50, 1, 70)]
+    shapes = [
+        (0, 2, 2, 2),
+        (2, 0, 3, 3),
+        (2, 3, 0, 3),
+        (2, 3, 5, 0),
+        (1, 1, 1, 1),
+        (3, 1, 9, 40),
+        (2, 50, 1, 70),
+    ]
     shapes += [(1, m, 17 + 5 * m, 131) for m in range(1, 14)]
     shapes += [(1, 200, 300, 270), (2, 61, 130, 33), (13, 7, 5, 3), (1, 130, 3, 1100), (1, 4, 70, 2500)]
     for (batch, m, n, k), biased in itertools.product(shapes, (False, True)):
@@ -76,7 +83,9 @@ def test_sees_a_changed_weight(kernels: Kernels) -> None:
 
 @pytest.mark.parametrize(("batch", "n", "k"), [(1, 1, 1), (1, 200, 131), (3, 70, 3), (2, 65, 300)])
 @pytest.mark.parametrize("right", LAYOUTS)
-def test_frozen_runs_in_xnnpack_at_any_row_count(kernels: Kernels, batch: int, n: int, k: int, right: str) -> None:
+def test_frozen_runs_in_xnnpack_at_any_row_count(
+    kernels: Kernels, batch: int, n: int, k: int, right: str
+) -> None:
     b, bias = operand(right, batch, k, n, torch.float32), fenced(integers(n, dtype=torch.float32))
     with kernels.weight_cache() as cache:
         for m, left in itertools.product((5, 0, 1, 100), LAYOUTS):
@@ -118,7 +127,7 @@ def test_threads_share_a_cache_while_its_weights_change(kernels: Kernels) -> Non
 
 
 def test_without_libraries() -> None:
-    kernels = Kernels(SOURCE, OBJECTS, FLOATS[:1], libraries=False)
+    kernels = Kernels(SOURCE, FLOATS[:1], libraries=False)
     a = torch.randn(1, 512, 512)
     check(kernels, a, a)
     with kernels.weight_cache() as cache, pytest.raises(RuntimeError, match="need XNNPACK"):

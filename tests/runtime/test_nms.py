@@ -16,7 +16,7 @@ SOURCE = r"""
 
 @pytest.fixture(scope="module")
 def kernels() -> Kernels:
-    return Kernels(SOURCE, ("nms",), FLOATS)
+    return Kernels(SOURCE, FLOATS)
 
 
 def check(kernels: Kernels, boxes: torch.Tensor, threshold: float) -> None:

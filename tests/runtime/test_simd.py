@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from runtime.harness import CPP_TYPES, argument, build, fenced
+from runtime.harness import CPP_TYPES, FLOATS, argument, build, fenced
 
-FLOATS, INTEGERS = [torch.float32, torch.float64], [torch.int32, torch.int64]
+INTEGERS = [torch.int32, torch.int64]
 NUMBERS = FLOATS + INTEGERS
 COMPUTED = [*NUMBERS, torch.bool]
 
@@ -134,7 +134,9 @@ void transfer(i64 access, i64 n, i64 stride, const bool* active, const S* from, 
     }
     store(seen + i, loaded, AllLanes{});
   };
-  for_lanes(0, n, [&](i64 i, auto lanes) { active ? body(i, lanes & load(active + i, lanes)) : body(i, lanes); });
+  for_lanes(0, n, [&](i64 i, auto lanes) {
+    active ? body(i, lanes & load(active + i, lanes)) : body(i, lanes);
+  });
 }
 
 #define MEMORY(S)                                                                                      \
@@ -200,7 +202,9 @@ def assert_identical(actual: torch.Tensor, expected: torch.Tensor, signed_zeros:
         assert ((actual.signbit() == expected.signbit()) | expected.isnan()).all()
 
 
-def evaluate(library: ctypes.CDLL, case: Case, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype):
+def evaluate(
+    library: ctypes.CDLL, case: Case, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
     scalars, vectors = torch.empty(2, len(a), dtype=dtype)
     library[f"case{CASES.index(case)}"](*map(argument, (len(a), a, b, scalars, vectors)))
     assert_identical(vectors, scalars)
@@ -261,7 +265,9 @@ def test_memory(library: ctypes.CDLL, dtype: torch.dtype) -> None:
 
     source, fresh = random_bits(dtype, 100_000), random_bits(computed, 100_000)
     seen, target = torch.empty_like(fresh), torch.empty_like(source)
-    library[f"transfer_scalars_{CPP_TYPES[dtype]}"](*map(argument, (len(source), source, seen, fresh, target)))
+    library[f"transfer_scalars_{CPP_TYPES[dtype]}"](
+        *map(argument, (len(source), source, seen, fresh, target))
+    )
     assert_identical(seen, source.to(computed))
     assert_identical(target, fresh.to(dtype))
 

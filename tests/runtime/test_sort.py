@@ -18,7 +18,7 @@ SOURCE = r"""
 
 @pytest.fixture(scope="module")
 def kernels() -> Kernels:
-    return Kernels(SOURCE, ("sort",), CPP_TYPES)
+    return Kernels(SOURCE, CPP_TYPES)
 
 
 def check(kernels: Kernels, rows: torch.Tensor, *keeps: int) -> None:

@@ -108,10 +108,13 @@ struct Window {
 template <class T>
 void order_weights(lb_host* host, T* ordered, View<const T, 5> weight, const ConvolutionGeometry& geometry,
                    bool taps_first = false) {
-  const i64 groups = geometry.groups, taps = spatial_size(weight), *size = weight.size, *stride = weight.stride;
+  const i64 groups = geometry.groups, taps = spatial_size(weight);
+  const i64 *size = weight.size, *stride = weight.stride;
   const bool transposed = geometry.transposed;
-  const i64 inputs = transposed ? size[0] / groups : size[1], outputs = transposed ? size[1] * groups : size[0];
-  const i64 filter_step = taps_first ? inputs : taps * inputs, tap_step = taps_first ? outputs * inputs : inputs;
+  const i64 inputs = transposed ? size[0] / groups : size[1];
+  const i64 outputs = transposed ? size[1] * groups : size[0];
+  const i64 filter_step = taps_first ? inputs : taps * inputs;
+  const i64 tap_step = taps_first ? outputs * inputs : inputs;
   // Spatial dimensions that follow each other in memory are copied as one.
   i64 run = size[4], run_stride = stride[4];
   for (int axis = 3; axis >= 2 && (run == 1 || size[axis] == 1 || stride[axis] == run * run_stride); --axis) {
@@ -121,7 +124,8 @@ void order_weights(lb_host* host, T* ordered, View<const T, 5> weight, const Con
   const int threads = threads_for(host, double(outputs) * taps * inputs);
   parallel_for(host, threads, outputs, 1, [&](i64 begin, i64 end, int) {
     for (i64 o = begin; o < end; ++o) {
-      const i64 filter = transposed ? o / size[1] * inputs * stride[0] + o % size[1] * stride[1] : o * stride[0];
+      const i64 filter =
+          transposed ? o / size[1] * inputs * stride[0] + o % size[1] * stride[1] : o * stride[0];
       for (i64 tap = 0; tap < taps; tap += run) {
         const i64 row = tap / size[4], start = filter + row / size[3] * stride[2] + row % size[3] * stride[3];
         copy_matrix<T>(ordered + o * filter_step + tap * tap_step, tap_step,
@@ -139,7 +143,11 @@ struct ConvolutionKey {
   i64 steps[3][3], groups, transposed, variant;
 
   ConvolutionKey(View<const T, 5> weight, const T* bias, const ConvolutionGeometry& geometry, i64 variant)
-      : weight(weight), bias(bias), groups(geometry.groups), transposed(geometry.transposed), variant(variant) {
+      : weight(weight),
+        bias(bias),
+        groups(geometry.groups),
+        transposed(geometry.transposed),
+        variant(variant) {
     for (int axis = 0; axis < 3; ++axis) {
       steps[axis][0] = geometry.stride[axis], steps[axis][1] = geometry.padding[axis];
       steps[axis][2] = geometry.dilation[axis];

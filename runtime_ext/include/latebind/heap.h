@@ -5,10 +5,9 @@
 
 namespace lb {
 
-// Aligned and padded like scratch memory. Release it with __builtin_free.
-inline void* try_allocate(size_t bytes) {
-  return __builtin_aligned_alloc(LB_SCRATCH_PADDING, (bytes / LB_SCRATCH_PADDING + 2) * LB_SCRATCH_PADDING);
-}
+// Aligned and padded like scratch memory. Null on failure.
+void* try_allocate(size_t bytes);
+void deallocate(void* block);
 
 // A base for classes that are made with `new`.
 struct OnHeap {
@@ -17,8 +16,8 @@ struct OnHeap {
     fail(LB_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
   }
   static void* operator new[](size_t bytes) { return operator new(bytes); }
-  static void operator delete(void* block) { __builtin_free(block); }
-  static void operator delete[](void* block) { __builtin_free(block); }
+  static void operator delete(void* block) { deallocate(block); }
+  static void operator delete[](void* block) { deallocate(block); }
 };
 
 // Uninitialised elements of a plain type.

@@ -35,7 +35,8 @@ LB_INLINE V reduced_expm1(V x, With<V, i32>& n) {
   const V shifted = mul_add(x, f32(kLog2E), kShifter<V>), whole = shifted - kShifter<V>;
   n = bits_of(shifted) - bits_of(kShifter<V>);
   const V r = mul_add(whole, -ln2.low, mul_add(whole, -ln2.high, x));
-  return mul_add(r * r, polynomial(r, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366277f, 0.0013870726f), r);
+  return mul_add(r * r, polynomial(r, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366277f, 0.0013870726f),
+                 r);
 }
 
 // x = n + r. Returns 2^r.
@@ -160,8 +161,8 @@ LB_INLINE V sine_wave(V x) {
   const D shifted = Cosine ? mul_add(wide, 1 / kPi, 0.5) + kShifter<D> : mul_add(wide, 1 / kPi, kShifter<D>);
   const D turns = Cosine ? shifted - kShifter<D> - 0.5 : shifted - kShifter<D>;
   const D r = mul_add(turns, -pi_low, mul_add(turns, -pi_high, wide));
-  const D sine = r * polynomial(r * r, 1., -0.16666666631802707, 0.008333331326443176, -0.00019840894470599305,
-                                2.752663688152286e-06, -2.3909552696539303e-08);
+  const D sine = r * polynomial(r * r, 1., -0.16666666631802707, 0.008333331326443176,
+                                -0.00019840894470599305, 2.752663688152286e-06, -2.3909552696539303e-08);
   const V result = cast<f32>(reinterpret<f64>(bits_of(sine) ^ (bits_of(shifted) << 63)));
   const auto huge = abs(x) > 0x1p20f;
   if (__builtin_expect(!any(huge), 1)) return result;

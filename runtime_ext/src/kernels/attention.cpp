@@ -151,7 +151,8 @@ struct QueryBlock {
   // to[key, query] for `keys` rows from `first_key`, and queries that have been transposed.
   template <class T>
   void multiply(T* to, Rows<const T> rows, i64 first_key, i64 keys, const T* transposed) const {
-    gemm::multiply_in_place<T>({keys, lanes, rows.width, to, lanes, rows.from(first_key), {transposed, lanes, 1}});
+    gemm::multiply_in_place<T>(
+        {keys, lanes, rows.width, to, lanes, rows.from(first_key), {transposed, lanes, 1}});
   }
 
   // Sets to[key, query] where the key comes after the query.
@@ -239,7 +240,9 @@ struct Backward {
       propagate({segment, begin}, first_key, end_key, of_queries, true, cleared || begin > 0);
   }
 
-  void query_gradients(const QueryBlock& block) const { propagate(block, 0, segment.keys, true, false, false); }
+  void query_gradients(const QueryBlock& block) const {
+    propagate(block, 0, segment.keys, true, false, false);
+  }
 
  private:
   void propagate(const QueryBlock& block, i64 first_key, i64 end_key, bool to_queries, bool to_keys,
@@ -291,7 +294,9 @@ struct Backward {
 };
 
 template <class T>
-View<T, 3> as_rows(View<T, 2> x) { return {x.data, {x.size[0], x.size[1], 1}, {x.stride[0], x.stride[1], 1}}; }
+View<T, 3> as_rows(View<T, 2> x) {
+  return {x.data, {x.size[0], x.size[1], 1}, {x.stride[0], x.stride[1], 1}};
+}
 
 }  // namespace
 

@@ -76,10 +76,12 @@ struct Convolution {
 
   // The unfolded rows of a strided transposed convolution would be mostly zeros.
   bool folds() const {
-    return geometry.transposed && groups == 1 && geometry.stride[0] * geometry.stride[1] * geometry.stride[2] > 1;
+    return geometry.transposed && groups == 1 &&
+           geometry.stride[0] * geometry.stride[1] * geometry.stride[2] > 1;
   }
 
-  void multiply(T* to, const T* rows, i64 m, i64 k, i64 n, Matrix<T> b, const T* shift, WeightCache* frozen) const {
+  void multiply(T* to, const T* rows, i64 m, i64 k, i64 n, Matrix<T> b, const T* shift,
+                WeightCache* frozen) const {
     matmul<T>(host, {to, {1, m, n}, {0, n, 1}}, {rows, {1, m, k}, {0, k, 1}},
               {b.data, {1, k, n}, {0, b.row_stride, b.column_stride}}, shift, frozen);
   }
@@ -144,7 +146,8 @@ struct Convolution {
   }
 
   void run_depthwise(const T* by_tap) const {
-    parallel_for(host, threads_for(host, double(pixels) * taps * outputs), pixels, 1, [&](i64 begin, i64 end, int) {
+    const int threads = threads_for(host, double(pixels) * taps * outputs);
+    parallel_for(host, threads, pixels, 1, [&](i64 begin, i64 end, int) {
       const Window<T> taps_of = window();
       for (Pixel pixel(out.size + 2, begin); pixel.index < end; ++pixel) {
         T* sums = out.data + pixel.index * outputs;
@@ -167,8 +170,10 @@ struct Convolution {
         const i64 count = lesser(kTilePixels, end - first);
         for (i64 group = 0, column = 0; group < groups; ++group, column += filters) {
           window().unfold(rows, first, count, group);
-          gemm::multiply<T>({count, filters, depth, out.data + first * outputs + column, outputs, {rows, depth, 1},
-                             {ordered + column * depth, 1, depth}, bias ? bias + column : nullptr, 0}, own);
+          const gemm::Product<T> product{count, filters, depth, out.data + first * outputs + column, outputs,
+                                         {rows, depth, 1}, {ordered + column * depth, 1, depth},
+                                         bias ? bias + column : nullptr, 0};
+          gemm::multiply(product, own);
         }
       }
     });
@@ -201,7 +206,8 @@ void convolution_weight_gradient(lb_host* host, View<T, 5> grad_weight, View<con
   const View<const T, 5>& gradient = geometry.transposed ? input : grad_out;
   const Window<T> window{geometry.transposed ? grad_out : input, gradient.size + 2, grad_weight.size + 2,
                          geometry, false};
-  const i64 pixels = gradient.size[0] * spatial_size(gradient), groups = geometry.groups, taps = window.taps();
+  const i64 pixels = gradient.size[0] * spatial_size(gradient);
+  const i64 groups = geometry.groups, taps = window.taps();
   const i64 outputs = grad_weight.size[0], inputs = grad_weight.size[1], depth = taps * inputs;
   const i64 size = outputs * depth, filters = outputs / groups;
   if (size == 0 || pixels == 0) return (void)memset(grad_weight.data, 0, size * sizeof(T));
@@ -237,7 +243,8 @@ void convolution_weight_gradient(lb_host* host, View<T, 5> grad_weight, View<con
         for (i64 i = 0, at = depthwise ? o : o * depth; i < depth; ++i, at += depthwise ? outputs : 1)
           sums[at] += sums[thread * own_size + at];
     if (depthwise)
-      return copy_matrix<T>(grad_weight.data + begin * taps, taps, {sums + begin, 1, outputs}, end - begin, taps);
+      return copy_matrix<T>(grad_weight.data + begin * taps, taps, {sums + begin, 1, outputs}, end - begin,
+                            taps);
     for (i64 o = begin; o < end; ++o)
       copy_matrix<T>(grad_weight.data + o * depth, taps, {sums + o * depth, 1, inputs}, inputs, taps);
   });

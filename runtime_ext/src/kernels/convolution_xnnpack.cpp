@@ -47,7 +47,8 @@ struct BandedConvolution {
   xnnpack::OperatorPool::Loan borrow(xnnpack::OperatorPool& pool, lb_host* host) const {
     return {pool, api, [&](xnnpack::WeightStore* store, xnnpack::Operator* made) {
       const i64 inputs = input.size[1], outputs = out.size[1], groups = geometry.groups;
-      const HeapArray<f32> ordered(outputs * weight.size[3] * weight.size[4] * inputs / groups), shift(outputs);
+      const HeapArray<f32> ordered(outputs * weight.size[3] * weight.size[4] * inputs / groups);
+      const HeapArray<f32> shift(outputs);
       if (!pool.is_packed()) {
         order_weights<f32>(host, ordered, weight, geometry);
         for (i64 i = 0; i < outputs; ++i) shift[i] = bias ? bias[i] : 0;
@@ -63,7 +64,8 @@ struct BandedConvolution {
   }
 
   void run(xnnpack::Operator op, const Band& band, const f32* from, f32* to) const {
-    const size_t height = axis == kHeight ? band.lines : 1, width = axis == kHeight ? input.size[4] : band.lines;
+    const size_t height = axis == kHeight ? band.lines : 1;
+    const size_t width = axis == kHeight ? input.size[4] : band.lines;
     size_t out_height, out_width, workspace = 0;
     if (geometry.transposed) {
       xnnpack::check(api.reshape_deconvolution2d_nhwc_f32(op, 1, height, width, 0, extra_width, &out_height,
@@ -147,7 +149,8 @@ bool convolve_in_xnnpack(lb_host* host, View<f32, 5> out, View<const f32, 5> inp
   const int axis = is_unused(kHeight) ? kWidth : kHeight;
   i64 extra_width = 0;
   if (geometry.transposed && axis == kHeight) {
-    extra_width = out.size[4] + 2 * geometry.padding[kWidth] - 1 - (input.size[4] - 1) * geometry.stride[kWidth] -
+    extra_width = out.size[4] + 2 * geometry.padding[kWidth] - 1 -
+                  (input.size[4] - 1) * geometry.stride[kWidth] -
                   (weight.size[4] - 1) * geometry.dilation[kWidth];
     if (extra_width < 0 || extra_width >= geometry.stride[kWidth]) return false;
   }

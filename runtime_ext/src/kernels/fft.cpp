@@ -42,7 +42,9 @@ struct Pairs {
 
   static LB_INLINE Pairs load(const T* row, i64 index) { return {native::load<T, N>(row + 2 * index)}; }
   LB_INLINE void store(T* row, i64 index) const { native::store<T, N>(row + 2 * index, values); }
-  LB_INLINE Pairs conjugate(bool wanted = true) const { return {wanted ? values * signs(UpTo<N>{}) : values}; }
+  LB_INLINE Pairs conjugate(bool wanted = true) const {
+    return {wanted ? values * signs(UpTo<N>{}) : values};
+  }
   LB_INLINE Pairs reversed() const { return {native::swap_lanes<N - 2>(values, UpTo<N>{})}; }
   LB_INLINE Pairs operator+(Pairs b) const { return {values + b.values}; }
   LB_INLINE Pairs operator-(Pairs b) const { return {values - b.values}; }
@@ -89,7 +91,8 @@ void load_columns(ComplexLanes<T>* x, const T* columns, i64 stride, i64 n, i64 l
 }
 
 template <class T, int... I>
-void store_columns(T* columns, i64 stride, const ComplexLanes<T>* x, i64 n, i64 lanes, native::Indices<I...>) {
+void store_columns(T* columns, i64 stride, const ComplexLanes<T>* x, i64 n, i64 lanes,
+                   native::Indices<I...>) {
   constexpr int width = kWidth<T>;
   const int low_count = int(lesser(width, 2 * lanes)), high_count = int(2 * lanes - low_count);
   for (i64 i = 0; i < n; ++i, columns += stride) {
@@ -108,7 +111,8 @@ void for_lane_groups(lb_host* host, i64 count, i64 n, const Body& body) {
   const Scratch<ComplexLanes<T>> buffers(host, threads * 2 * n);
   parallel_for(host, threads, count, kWidth<T>, [&](i64 begin, i64 end, int thread) {
     ComplexLanes<T>* own = buffers + thread * 2 * n;
-    for (i64 first = begin; first < end; first += kWidth<T>) body(first, lesser(kWidth<T>, end - first), own, own + n);
+    for (i64 first = begin; first < end; first += kWidth<T>)
+      body(first, lesser(kWidth<T>, end - first), own, own + n);
   });
 }
 
@@ -119,7 +123,8 @@ void transform_across_rows(lb_host* host, const Job<T>& job) {
   const LaneTransform<T> transform(n);
   for_lane_groups<T>(host, job.rows, n, [&](i64 row, i64 lanes, C* x, C* spare) {
     if (lanes < kWidth<T>) memset(x, 0, n * sizeof(C));
-    copy_matrix<T>(reinterpret_cast<T*>(x), kWidth<T>, {job.in + row * job.in_stride, 1, job.in_stride}, 2 * n, lanes);
+    copy_matrix<T>(reinterpret_cast<T*>(x), kWidth<T>, {job.in + row * job.in_stride, 1, job.in_stride},
+                   2 * n, lanes);
     if (job.inverse) conjugate(x, n);
     x = transform.run(x, spare);
     finish(x, n, job);
@@ -200,7 +205,8 @@ template <class T>
 void transform_by_convolution(lb_host* host, const Job<T>& job) {
   const i64 n = job.n, eighth = (i64(1) << (64 - __builtin_clzll(2 * n - 2))) / 8;
   const i64 size = 5 * eighth >= 2 * n - 1 ? 5 * eighth : 6 * eighth >= 2 * n - 1 ? 6 * eighth : 8 * eighth;
-  const Table<T> chirp(TableKind::kChirp, n, 2 * (n + size), [&](T* table) {  // and then the filter's spectrum
+  // The table holds the chirp, and then the spectrum of the filter.
+  const Table<T> chirp(TableKind::kChirp, n, 2 * (n + size), [&](T* table) {
     T* filter = table + 2 * n;
     memset(filter, 0, 2 * size * sizeof(T));
     for (i64 k = 0, square = 0; k < n; square = (square + 2 * k + 1) % (2 * n), ++k) {
@@ -243,12 +249,13 @@ void transform(lb_host* host, const Job<T>& job) {
 template <class T>
 class RealSplitter {
  public:
-  explicit RealSplitter(i64 half) : half_(half), factors_(TableKind::kRealFactors, half, half + 2, [half](T* table) {
-    for (i64 k = 0; k <= half / 2; ++k) {
-      const Root root = root_of_unity(k, 2 * half);
-      table[2 * k] = T(root.im), table[2 * k + 1] = T(-root.re);
-    }
-  }) {}
+  explicit RealSplitter(i64 half)
+      : half_(half), factors_(TableKind::kRealFactors, half, half + 2, [half](T* table) {
+          for (i64 k = 0; k <= half / 2; ++k) {
+            const Root root = root_of_unity(k, 2 * half);
+            table[2 * k] = T(root.im), table[2 * k + 1] = T(-root.re);
+          }
+        }) {}
 
   // Leaves bins 0 and `half` to the caller. `to` may be `from`.
   void convert(T* to, const T* from, bool inverse) const {
@@ -324,7 +331,8 @@ void fft_real_inverse(lb_host* host, T* out, const T* in, i64 rows, i64 n, f64 s
       T* bins = whole + row * 2 * n;
       memcpy(bins, in + row * stride, stride * sizeof(T));
       bins[1] = 0;
-      for (i64 k = 1; k <= half; ++k) bins[2 * (n - k)] = bins[2 * k], bins[2 * (n - k) + 1] = -bins[2 * k + 1];
+      for (i64 k = 1; k <= half; ++k)
+        bins[2 * (n - k)] = bins[2 * k], bins[2 * (n - k) + 1] = -bins[2 * k + 1];
     });
     fft::transform<T>(host, {whole, 2 * n, whole, 2 * n, rows, n, true, scale});
     fft::for_rows(host, rows, n, [&](i64 row) {

@@ -15,9 +15,10 @@ LB_INLINE void butterfly(ComplexLanes<T>* x, int radix, const T* roots) {
   } else if constexpr (Radix == 4) {
     const C even_sum = x[0] + x[2], even_step = x[0] - x[2];
     const C odd_sum = x[1] + x[3], odd_step = times_minus_i(x[1] - x[3]);
-    x[0] = even_sum + odd_sum, x[1] = even_step + odd_step, x[2] = even_sum - odd_sum, x[3] = even_step - odd_step;
+    x[0] = even_sum + odd_sum, x[1] = even_step + odd_step;
+    x[2] = even_sum - odd_sum, x[3] = even_step - odd_step;
   } else {
-    // Inputs j and radix - j meet conjugate roots, so their sum takes the cosine and their difference the sine.
+    // Inputs j and radix - j meet conjugate roots, so their sum takes cosines and their difference sines.
     constexpr int kPairs = (Radix ? Radix : kLargestRadix) / 2;
     const auto add_scaled = [](C total, C z, T factor) LB_LAMBDA {
       const auto wide = native::broadcast(factor);

@@ -36,13 +36,14 @@ struct Prefetcher {
   const char* at;
   i64 step;
 
-  Prefetcher(const void* start, i64 bytes_per_step) : at(static_cast<const char*>(start)), step(bytes_per_step) {}
+  Prefetcher(const void* start, i64 bytes) : at(static_cast<const char*>(start)), step(bytes) {}
   LB_INLINE void advance() { __builtin_prefetch(at, 0, 2), at += step; }
 };
 
 // Rows x Vectors registers of `out`. A Partial tile is one vector that ends at column p.n.
 template <class T, int Rows, int Vectors, bool Partial>
-LB_INLINE void outer_tile(const Product<T>& p, i64 row, i64 column, const T* a, const T* b, Prefetcher& ahead) {
+LB_INLINE void outer_tile(const Product<T>& p, i64 row, i64 column, const T* a, const T* b,
+                          Prefetcher& ahead) {
   const int rest = int(p.n - column);
   const auto load = [&](const T* at) LB_LAMBDA {
     return Partial ? native::load_first(at, rest) : native::load(at);
@@ -67,12 +68,12 @@ LB_INLINE void outer_tile(const Product<T>& p, i64 row, i64 column, const T* a, 
   }
   if (p.addend) {
     const T* addend = p.addend + row * addend_stride + column;
-    LB_UNROLL for (int r = 0; r < Rows; ++r)
-      LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += load(addend + r * addend_stride + v * kWidth<T>);
+    LB_UNROLL for (int r = 0; r < Rows; ++r, addend += addend_stride)
+      LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += load(addend + v * kWidth<T>);
   }
-  LB_UNROLL for (int r = 0; r < Rows; ++r) {
-    if constexpr (Partial) native::store_first<T>(out + r * out_stride, sums[r][0], rest);
-    else LB_UNROLL for (int v = 0; v < Vectors; ++v) native::store(out + r * out_stride + v * kWidth<T>, sums[r][v]);
+  LB_UNROLL for (int r = 0; r < Rows; ++r, out += out_stride) {
+    if constexpr (Partial) native::store_first<T>(out, sums[r][0], rest);
+    else LB_UNROLL for (int v = 0; v < Vectors; ++v) native::store(out + v * kWidth<T>, sums[r][v]);
   }
 }
 
@@ -97,12 +98,15 @@ void outer_rows(const Product<T>& p, i64 row, const T* a, i64 panel_stride, Pref
 }
 
 // Short tiles wait on their own sums, so the last two share their rows evenly.
-i64 next_tile_rows(i64 left, i64 most) { return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most; }
+i64 next_tile_rows(i64 left, i64 most) {
+  return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+}
 
 template <class T>
 void outer_products(const Product<T>& p, i64 panel_stride, Prefetcher& ahead) {
-  static constexpr decltype(&outer_rows<T, 1>) kernels[kTileRows] = {
-      outer_rows<T, 1>, outer_rows<T, 2>, outer_rows<T, 3>, outer_rows<T, 4>, outer_rows<T, 5>, outer_rows<T, 6>};
+  static constexpr decltype(&outer_rows<T, 1>) kernels[kTileRows] = {outer_rows<T, 1>, outer_rows<T, 2>,
+                                                                     outer_rows<T, 3>, outer_rows<T, 4>,
+                                                                     outer_rows<T, 5>, outer_rows<T, 6>};
   // Far-apart columns of a would evict each other from L1 before the next panel reads them again.
   const bool pack_a = p.a.row_stride == 1 && p.a.column_stride >= 128 && p.k > 8 && p.k <= kBlockDepth &&
                       p.n > 2 * kPanelWidth<T>;
@@ -113,7 +117,8 @@ void outer_products(const Product<T>& p, i64 panel_stride, Prefetcher& ahead) {
     rows = next_tile_rows(p.m - row, kTileRows);
     const T* a = p.a.from(row, 0).data;
     if (pack_a && rows == kTileRows) {
-      for (i64 i = 0; i < p.k; ++i) memcpy(packed + i * kTileRows, a + i * p.a.column_stride, kTileRows * sizeof(T));
+      for (i64 i = 0; i < p.k; ++i)
+        memcpy(packed + i * kTileRows, a + i * p.a.column_stride, kTileRows * sizeof(T));
       kernels[rows - 1](with_packed, row, packed, panel_stride, ahead);
     } else {
       kernels[rows - 1](p, row, a, panel_stride, ahead);
@@ -142,7 +147,8 @@ void dot_tile(const Product<T>& p, i64 row, i64 column, Prefetcher& prefetcher) 
     }
   };
   const i64 whole = p.k / kWidth<T> * kWidth<T>;
-  if (whole < p.k) step(whole, [&](const T* at) LB_LAMBDA { return native::load_first(at, int(p.k - whole)); });
+  if (whole < p.k)
+    step(whole, [&](const T* at) LB_LAMBDA { return native::load_first(at, int(p.k - whole)); });
   for (i64 i = 0; i < whole; i += kWidth<T>) {
     ahead.advance();
     step(i, [](const T* at) LB_LAMBDA { return native::load(at); });

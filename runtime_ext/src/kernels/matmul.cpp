@@ -36,7 +36,8 @@ struct Grid {
     for (i64 down = 1; blocks > 1 && down <= blocks; ++down) {
       const i64 r = ceil_div(m, down);
       const i64 c = lesser(n, ceil_div(ceil_div(n, blocks / down), kColumnMultiple) * kColumnMultiple);
-      if ((r + kReadCost) * (c + kReadCost) < (rows + kReadCost) * (columns + kReadCost)) rows = r, columns = c;
+      if ((r + kReadCost) * (c + kReadCost) < (rows + kReadCost) * (columns + kReadCost))
+        rows = r, columns = c;
     }
   }
 };
@@ -82,7 +83,8 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
   };
   const gemm::Product<T>& p = batch.first;
   const Operand a = describe(p.a, p.m, p.k), b = describe(p.b, p.k, p.n);
-  if (!a.stride || !b.stride || greater(p.m, greater(p.n, p.k)) > INT32_MAX || !host->find_symbol) return false;
+  if (!a.stride || !b.stride || greater(p.m, greater(p.n, p.k)) > INT32_MAX || !host->find_symbol)
+    return false;
   using Gemm = void (*)(const char*, const char*, const int*, const int*, const int*, const T*, const T*,
                         const int*, const T*, const int*, const T*, T*, const int*);
   const auto blas = reinterpret_cast<Gemm>(host->find_symbol(host, sizeof(T) == 4 ? "sgemm_" : "dgemm_"));
@@ -94,8 +96,8 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
     const gemm::Product<T> each = batch[index];
     if (p.addend) copy_matrix<T>(each.out, n, {p.addend, 0, 1}, m, n);
     // BLAS is column-major, so it is given the transposed product.
-    blas(&b.transposed, &a.transposed, &n, &m, &k, &one, each.b.data, &b.stride, each.a.data, &a.stride, &keep,
-         each.out, &n);
+    blas(&b.transposed, &a.transposed, &n, &m, &k, &one, each.b.data, &b.stride, each.a.data, &a.stride,
+         &keep, each.out, &n);
   }
   return true;
 }
@@ -133,7 +135,8 @@ void multiply_frozen(lb_host* host, Batch<f32> batch, WeightCache& cache) {
     direct = xnnpack::can_over_read(batch[index].a.data + m * k);
   const Scratch<f32> dense(host, direct ? 0 : batch.count * m * k);
   if (!direct) {
-    for (i64 index = 0; index < batch.count; ++index) copy_matrix(dense + index * m * k, k, batch[index].a, m, k);
+    for (i64 index = 0; index < batch.count; ++index)
+      copy_matrix(dense + index * m * k, k, batch[index].a, m, k);
     p.a = {dense, k, 1}, batch.a_stride = m * k;
   }
 
@@ -183,7 +186,9 @@ void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> 
   multiply_in_threads(host, batch);
 }
 
-template void matmul(lb_host*, View<f32, 3>, View<const f32, 3>, View<const f32, 3>, const f32*, WeightCache*);
-template void matmul(lb_host*, View<f64, 3>, View<const f64, 3>, View<const f64, 3>, const f64*, WeightCache*);
+template void matmul(lb_host*, View<f32, 3>, View<const f32, 3>, View<const f32, 3>, const f32*,
+                     WeightCache*);
+template void matmul(lb_host*, View<f64, 3>, View<const f64, 3>, View<const f64, 3>, const f64*,
+                     WeightCache*);
 
 }  // namespace lb

@@ -25,10 +25,12 @@ template <class T>
 void copy_matrix(T* to, i64 stride, Matrix<T> from, i64 rows, i64 columns) {
   constexpr int width = native::kWidth<T>;
   if (from.column_stride == 1) {
-    for (i64 row = 0; row < rows; ++row) memcpy(to + row * stride, from.from(row, 0).data, columns * sizeof(T));
+    for (i64 row = 0; row < rows; ++row)
+      memcpy(to + row * stride, from.from(row, 0).data, columns * sizeof(T));
   } else if (from.row_stride != 1 || rows * columns <= 2 * width) {
     for (i64 row = 0; row < rows; ++row)
-      for (i64 column = 0; column < columns; ++column) to[row * stride + column] = *from.from(row, column).data;
+      for (i64 column = 0; column < columns; ++column)
+        to[row * stride + column] = *from.from(row, column).data;
   } else {
     const i64 step = from.column_stride;
     for (i64 column = 0; column < columns; column += width) {
@@ -38,7 +40,8 @@ void copy_matrix(T* to, i64 stride, Matrix<T> from, i64 rows, i64 columns) {
       for (; count == width && row + width <= rows; row += width)
         transpose_tile(to + row * stride + column, stride, source + row, step, width, width);
       for (; row < rows; row += width)
-        transpose_tile(to + row * stride + column, stride, source + row, step, lesser(width, rows - row), count);
+        transpose_tile(to + row * stride + column, stride, source + row, step, lesser(width, rows - row),
+                       count);
     }
   }
 }

@@ -102,7 +102,9 @@ void sort_by_ranks(const Rows<Key>& rows, i64 row) {
 constexpr i64 kMostSelected = 128;
 
 template <class Key>
-bool keeps_few(const Rows<Key>& rows) { return rows.keep <= kMostSelected && rows.keep * greater(16, 2 * rows.keep) <= rows.length; }
+bool keeps_few(const Rows<Key>& rows) {
+  return rows.keep <= kMostSelected && rows.keep * greater(16, 2 * rows.keep) <= rows.length;
+}
 
 template <class Key>
 struct Best {
@@ -237,7 +239,8 @@ class LongRowSorter {
     if (!prunes) distribute(items, from_keys, count, position_bits, bits);
     for (int pass = prunes ? 0 : 1; pass < passes; ++pass) {
       Item* const from = items;
-      distribute(spare, [from](i64 i) LB_LAMBDA { return from[i]; }, count, position_bits + pass * bits, bits);
+      const auto from_items = [from](i64 i) LB_LAMBDA { return from[i]; };
+      distribute(spare, from_items, count, position_bits + pass * bits, bits);
       items = spare, spare = from;
     }
 
@@ -370,8 +373,8 @@ void sort(lb_host* host, View<const T, 2> rows, i64 keep, bool descending, T* va
   if (keep < 0 || keep > rows.size[1]) fail(LB_RUNTIME_ERROR, "selected index k out of range");
   if (rows.size[0] == 0 || keep == 0) return;
   sort_rows<KeyOf<T>>(host, {reinterpret_cast<const char*>(rows.data), rows.size[0], rows.size[1],
-                             rows.stride[0] * i64(sizeof(T)), rows.stride[1], keep, descending, values, indices,
-                             read_keys<T>, copy_values<T>});
+                             rows.stride[0] * i64(sizeof(T)), rows.stride[1], keep, descending, values,
+                             indices, read_keys<T>, copy_values<T>});
 }
 
 #define LB_INSTANTIATE(T) template void sort(lb_host*, View<const T, 2>, i64, bool, T*, i64*);

@@ -11,8 +11,9 @@ const Api* find(lb_host* host) {
 
   // The host is asked outside the lock, since it may take locks of its own.
   Api found;
-#define LB_FIND(name) \
-  if (!(found.name = reinterpret_cast<decltype(found.name)>(host->find_symbol(host, "xnn_" #name)))) return nullptr
+#define LB_FIND(name)                                                                         \
+  found.name = reinterpret_cast<decltype(found.name)>(host->find_symbol(host, "xnn_" #name)); \
+  if (!found.name) return nullptr
   LB_FIND(initialize);
   LB_FIND(run_operator);
   LB_FIND(delete_operator);
@@ -50,10 +51,10 @@ OperatorPool::~OperatorPool() {
   while (Copy* copy = idle_) {
     idle_ = copy->next;
     api_->delete_operator(copy->op);
-    __builtin_free(copy);
+    deallocate(copy);
   }
-  __builtin_free(packed_);
-  __builtin_free(reserved_);
+  deallocate(packed_);
+  deallocate(reserved_);
 }
 
 OperatorPool::Copy* OperatorPool::adopt(const Api& api, Operator op) {
@@ -74,12 +75,12 @@ WeightStore* OperatorPool::store() {
   store_.context = this;
   store_.look_up = [](void* context, const void*) -> size_t { return self(context)->packed_ ? 0 : SIZE_MAX; };
   store_.reserve_space = [](void* context, size_t bytes) {
-    __builtin_free(self(context)->reserved_);
+    deallocate(self(context)->reserved_);
     return self(context)->reserved_ = try_allocate(bytes);
   };
   store_.look_up_or_insert = [](void* context, const void*, void*, size_t) -> size_t {
     OperatorPool* pool = self(context);
-    if (pool->packed_) __builtin_free(pool->reserved_);
+    if (pool->packed_) deallocate(pool->reserved_);
     else pool->packed_ = pool->reserved_;
     pool->reserved_ = nullptr;
     return 0;

@@ -91,8 +91,9 @@ LB_INLINE Vec<Computed<S>> load(const S* p, AllLanes) {
   if constexpr (kSame<S, f16>)
     LB_RETURN_PARTS(Vec<Computed<S>>, native::from_halves(native::load<R, width>(detail::raw(p))));
 #endif
+  const R* from = detail::raw(p);
   V x;
-  LB_FOR_PARTS(V, x.parts[part] = detail::widen_raw<R>(native::load<R, width>(detail::raw(p) + part * width)));
+  LB_FOR_PARTS(V, x.parts[part] = detail::widen_raw<R>(native::load<R, width>(from + part * width)));
   return detail::decode<S>(x);
 }
 
