@@ -22,8 +22,10 @@ from latebind._capture.table import REPLACEMENTS, Function, late
 from latebind._capture.whole_call import is_repeatable
 from latebind._torch_private import (
     cached_row_lengths,
+    contiguity,
     frames,
     function_replacement,
+    jagged_tangents,
     node_evaluation,
     packed_sequences,
     row_length_attributes,
@@ -38,6 +40,8 @@ def install(backend_type: type) -> None:
     node_evaluation.install(_evaluate)
     row_length_attributes.install()
     cached_row_lengths.install()
+    contiguity.install()
+    jagged_tangents.install()
     function_replacement.install(REPLACEMENTS)
     packed_sequences.install()
     frames.install(backend_type, refusal)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from latebind._capture.operators import eager_call
 from latebind._capture.table import Function
-from latebind._capture.whole_call import is_repeatable, take_apart
+from latebind._capture.whole_call import device_of, is_repeatable, take_apart
 from latebind._torch_private.probing import outside_tracing, was_written
 from latebind._torch_private.symbols import Size, new_size, sample, tree_flatten, tree_leaves
 
@@ -65,16 +65,14 @@ def call_whole(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any
 
 def _run_trials(run: Function, tensors: list[Tensor], sizes: list[Size]) -> list[_Trial]:
     """The trials that the function accepts; none if it cannot be kept whole."""
+    real = device_of(tensors)
+    # Meta tensors have no values to be rejected for, but autocast and some operators do not take them.
+    devices = [real] if torch.is_autocast_enabled(real.type) else [torch.device("meta"), real]
     trials = []
     for choice in _CHOICES:
         shapes = [[sample(size, choice) for size in x.shape] for x in tensors]
         numbers = [sample(size, choice) for size in sizes]
-        # Meta tensors cost nothing and have no values to be rejected for, but not every operator takes them.
-        for device in (
-            (tensors[0].device,)
-            if torch.is_autocast_enabled(tensors[0].device.type)
-            else ("meta", tensors[0].device)
-        ):
+        for device in devices:
             with outside_tracing() as observer, warnings.catch_warnings(action="ignore"):
                 try:
                     operands = [
@@ -107,7 +105,7 @@ def _describer(trials: list[_Trial]) -> Function:
     operand_columns = list(zip(*(trial.operand_sizes for trial in trials), strict=True))
     by_result = list(zip(*(tree_leaves(trial.results) for trial in trials), strict=True))
     columns = [list(zip(*(x.shape for x in seen), strict=True)) for seen in by_result]
-    dtypes = [seen[0].dtype for seen in by_result]
+    kinds = [(seen[0].dtype, seen[0].device) for seen in by_result]
     follows_values = any(trial.follows_values for trial in trials)
 
     def describe(tensors: Sequence[Tensor], sizes: Sequence[Size]) -> list[Tensor]:
@@ -115,14 +113,18 @@ def _describer(trials: list[_Trial]) -> Function:
 
         def size_of(column: tuple[int, ...]) -> Size:
             if follows_values:
-                return new_size(tensors[0])
+                return new_size()
             if column not in by_column:
-                by_column[column] = column[0] if len(set(column)) == 1 else new_size(tensors[0])
+                by_column[column] = column[0] if len(set(column)) == 1 else new_size()
             return by_column[column]
 
         return [
-            tensors[0].new_empty([size_of(column) for column in shape], dtype=dtype)
-            for shape, dtype in zip(columns, dtypes, strict=True)
+            torch.empty(
+                [size_of(column) for column in shape],
+                dtype=dtype,
+                device=device_of(tensors) if device.type == "meta" else device,
+            )
+            for shape, (dtype, device) in zip(columns, kinds, strict=True)
         ]
 
     return describe

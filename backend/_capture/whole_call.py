@@ -16,7 +16,7 @@ def is_repeatable(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     leaves = tree_flatten((args, kwargs))[0]
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     has_other_symbols = any(isinstance(leaf, (torch.SymFloat, torch.SymBool)) for leaf in leaves)
-    return bool(tensors) and not has_other_symbols and all(x.layout == torch.strided for x in tensors)
+    return not has_other_symbols and all(x.layout == torch.strided for x in tensors)
 
 
 def take_apart(
@@ -28,7 +28,7 @@ def take_apart(
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     sizes = [leaf for leaf in leaves if isinstance(leaf, SymInt)]
     template = [Tensor if isinstance(x, Tensor) else SymInt if isinstance(x, SymInt) else x for x in leaves]
-    device = tensors[0].device.type
+    device = device_of(tensors).type
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     def run(tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
@@ -40,6 +40,10 @@ def take_apart(
             return function(*args, **kwargs)
 
     return run, tensors, sizes
+
+
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    return tensors[0].device if tensors else torch.device("cpu")
 
 
 def _is_shape(value: object) -> bool:

@@ -66,6 +66,12 @@ def same_ragged_size(first: Tensor, second: Tensor) -> bool:
         return bool(first.shape[Jagged.of(first).ragged_dim] == second.shape[Jagged.of(second).ragged_dim])
 
 
+def is_view_of_leaf(tensor: Tensor) -> bool:
+    base: Any = tensor._base
+    # AOTAutograd gives its stand-in for an input a gradient function that only raises.
+    return base is not None and (base.is_leaf or type(base.grad_fn).__name__ == "Error")
+
+
 def jagged_values(tensor: Tensor) -> Tensor:
     return _Unwrap.apply(tensor)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
@@ -61,9 +62,10 @@ def read_size(count: torch.Tensor) -> Size:
     return size
 
 
-def new_size(fake: torch.Tensor) -> Size:
+def new_size() -> Size:
     """For a shape function: a size that the operator decides when it runs."""
-    size = fake.fake_mode.shape_env.create_unbacked_symint()  # type: ignore[attr-defined]
+    mode: Any = detect_fake_mode()
+    size = mode.shape_env.create_unbacked_symint()
     symbolic_shapes._constrain_range_for_size(size)
     return size
 

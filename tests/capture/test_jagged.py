@@ -249,3 +249,30 @@ def test_malformed_offsets_raise(offsets):
     with pytest.raises(RuntimeError, match="offsets"):
         compiled.call(torch.randn(10, 4), torch.tensor(offsets))
     compiled.agrees(*batches()[0])
+
+
+VIEWS = {
+    "values": lambda x: x.values(),
+    "itself": lambda x: x,
+    "reshaped": lambda x: x.unflatten(-1, (2, 2)).values()[1:],
+    "transposed": lambda x: x.sin().unflatten(-1, (2, 2)).transpose(1, 2),
+    "rows": lambda x: x.sin().unbind(),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_of_inputs_keep_their_gradient(name):
+    Compiled(lambda *parts: VIEWS[name](nested_tensor_from_jagged(*parts))).agrees(*batches()[0], grad=True)
+    Compiled(VIEWS[name]).agrees(nested_tensor_from_jagged(*batches()[0]), grad=True)
+
+
+def test_a_returned_tensor_with_holes_has_a_gradient():
+    def weigh(*parts):
+        return nested_tensor_from_jagged(*parts).sin() * WEIGHT[0]
+
+    values, *layout = holed_batches()[0]
+    found = []
+    for function in (Compiled(weigh).call, weigh):
+        result = function(values.requires_grad_(), *layout)
+        found.append(torch.autograd.grad(result, values, result.detach()))
+    torch.testing.assert_close(*found)

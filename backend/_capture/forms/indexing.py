@@ -103,11 +103,11 @@ def setitem(input: Tensor, index: Any, value: Any) -> Any:
     return None
 
 
-@form("take_along_dim")
+@form("take_along_dim", when=dense)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
     if dim is None:
         return input.flatten().gather(0, indices.flatten())
-    if input.dim() != indices.dim():
+    if input.dim() != indices.dim() or input.dim() == 0:
         return NotImplemented
     input, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
     batch = common_shape(input.shape[:-1], indices.shape[:-1])
@@ -115,7 +115,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     return input.expand(*batch, -1).gather(-1, indices.expand(*batch, -1)).movedim(-1, dim)
 
 
-@form("masked_select")
+@form("masked_select", when=dense)
 def masked_select(input: Tensor, mask: Tensor) -> Any:
     if mask.dtype != torch.bool:
         return NotImplemented

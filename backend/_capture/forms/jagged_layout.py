@@ -13,7 +13,8 @@ from latebind._capture.forms.broadcasting import ELEMENTWISE, IN_PLACE
 from latebind._capture.operators.segments import segment_pad, segment_unpad
 from latebind._capture.rows import Rows
 from latebind._capture.table import Function, form, jagged
-from latebind._torch_private.jagged import Jagged, is_jagged, jagged_values, same_ragged_size
+from latebind._torch_private import builtins
+from latebind._torch_private.jagged import Jagged, is_jagged, is_view_of_leaf, jagged_values, same_ragged_size
 from latebind._torch_private.symbols import Size, known, read_size, require
 
 
@@ -87,6 +88,12 @@ for _function in IN_PLACE:
     _register_broadcast(_function, in_place=True)
 
 
+@form(builtins.nested_values, when=jagged)
+def values(input: Tensor) -> Any:
+    """AOTAutograd drops the gradient of a result that views an input through a jagged tensor."""
+    return jagged_values(input) if input.requires_grad and is_view_of_leaf(input) else NotImplemented
+
+
 @form("select", when=jagged)
 def select(input: Tensor, dim: int, index: Size) -> Any:
     """PyTorch unbinds every row to reach one, which fixes the batch size."""
@@ -103,7 +110,10 @@ def unbind(input: Tensor, dim: int = 0) -> Any:
         return NotImplemented
     layout, values = Jagged.of(input), jagged_values(input)
     spans = zip(layout.offsets[:-1].unbind(), layout.row_lengths().unbind(), strict=True)
-    return tuple(values.narrow(layout.ragged_dim - 1, *map(read_size, span)) for span in spans)
+    rows = [values.narrow(layout.ragged_dim - 1, *map(read_size, span)) for span in spans]
+    # AOTAutograd cannot return differentiable views of one tensor from a graph that has a jagged input.
+    # Eager forbids writing to such rows, so copies serve as well.
+    return tuple(row.clone() if row.requires_grad else row for row in rows)
 
 
 @form("__getitem__", when=jagged)

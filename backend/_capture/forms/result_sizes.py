@@ -13,4 +13,4 @@ from latebind._torch_private.symbols import new_size
 def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """torchvision promises at least two boxes."""
     torch._check(dets.dim() == 2 and scores.dim() == 1, lambda: "nms takes [N, 4] boxes and [N] scores")
-    return dets.new_empty(new_size(dets), dtype=torch.int64)
+    return dets.new_empty(new_size(), dtype=torch.int64)

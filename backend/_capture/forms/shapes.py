@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._capture.table import form
+from latebind._capture.table import dense, form
 from latebind._torch_private import builtins
-from latebind._torch_private.symbols import Size, require
+from latebind._torch_private.symbols import Size, is_late, known, require
 
 
 @form("squeeze", "squeeze_")
@@ -51,6 +51,39 @@ def tensor_split(input: Tensor, sections: Any, dim: int = 0) -> Any:
     return tuple(input.narrow(dim, start, end - start) for start, end in itertools.pairwise(ends))
 
 
+@form("chunk")
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    """Only an even division gives the same number of pieces at every size."""
+    if not known(input.shape[dim] % chunks == 0):
+        return NotImplemented
+    return input.split([input.shape[dim] // chunks] * chunks, dim)
+
+
+@form("roll")
+def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    if not is_late(shifts):
+        return NotImplemented
+    shifts, dims = (list(each) if isinstance(each, Sequence) else [each] for each in (shifts, dims))
+    if not dims:
+        return input.flatten().roll(shifts, [0]).reshape(input.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = input.shape[dim]
+        input = input.index_select(
+            dim, (torch.arange(size, device=input.device) - shift) % torch.sym_max(size, 1)
+        )
+    return input
+
+
+@form(torch.as_tensor, torch.asarray)
+def as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    return NotImplemented if isinstance(data, Tensor) else builtins.tensor(data, dtype=dtype, device=device)
+
+
+@form("new_tensor")
+def new_tensor(input: Tensor, data: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    return as_tensor(data, dtype or input.dtype, device or input.device) if is_late(data) else NotImplemented
+
+
 @form(builtins.pad)
 def pad(input: Tensor, pad: Sequence[Size], mode: str = "constant", value: float | None = None) -> Any:
     """Every mode but "constant" gathers, by a rule for the positions beyond the edges."""
@@ -75,7 +108,7 @@ def pad(input: Tensor, pad: Sequence[Size], mode: str = "constant", value: float
     return input
 
 
-@form("fill_diagonal_")
+@form("fill_diagonal_", when=dense)
 def fill_diagonal(input: Tensor, fill_value: Any, wrap: bool = False) -> Any:
     if input.dim() != 2 or wrap:
         return NotImplemented

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latebind._capture.precision import widened
-from latebind._capture.table import form, late
+from latebind._capture.table import dense, form, late
 
 
 def _differentiated(arguments: list[Any]) -> bool:
@@ -51,6 +51,6 @@ for _name in ("std", "std_mean", "var", "var_mean"):
     _register_spread(_name)
 
 
-@form("trace", when=_differentiated)
+@form("trace", when=dense)
 def trace(input: Tensor) -> Any:
     return input.diagonal().sum() if input.dim() == 2 else NotImplemented
