@@ -98,3 +98,34 @@ def _attention(
 
 
 ROUTINES["segment_attention"] = ROUTINES["segment_attention_backward"] = Routine("attention.h", _attention)
+
+
+def _geometry(host: Host, transposed: bool, groups: Any, **per_dim: Any) -> str:
+    triples = (", ".join(map(host.number, per_dim[name])) for name in ("stride", "padding", "dilation"))
+    fields = [*(f"{{{triple}}}" for triple in triples), host.number(groups), host.number(transposed)]
+    return f"ConvolutionGeometry{{{', '.join(fields)}}}"
+
+
+@_routine("convolution.h")
+def convolution(
+    host: Host, op: ir.Call, images: Value, weight: Value, bias: Value | None, frozen: bool, **how: Any
+) -> Any:
+    views = map(host.view, (op.result, images, weight))
+    rest = _optional(host, bias), _geometry(host, **how), host.weight_cache(frozen)
+    return _typed("convolution", images), ["host", *views, *rest]
+
+
+@_routine("convolution.h")
+def convolution_weight_gradient(host: Host, op: ir.Call, grad: Value, images: Value, **how: Any) -> Any:
+    views = map(host.view, (op.result, grad, images))
+    return _typed(op.routine, images), ["host", *views, _geometry(host, False, **how)]
+
+
+def _fourier(host: Host, op: ir.Call, rows: Value, **how: Any) -> Any:
+    signal = op.result if op.routine == "fft_real_inverse" else rows
+    numbers = map(host.number, (*signal.shape[:2], *how.values()))
+    return _typed(op.routine, rows), ["host", host.pointer(op.result), host.pointer(rows), *numbers]
+
+
+for _name in ("fft_complex", "fft_real_forward", "fft_real_inverse"):
+    ROUTINES[_name] = Routine("fft.h", _fourier)
