@@ -8,6 +8,7 @@ from latebind.lowering.rules import (  # noqa: F401
     convolution,
     creation,
     distances,
+    dropout,
     fourier,
     grid_sampling,
     indexing,
