@@ -21,11 +21,13 @@ from latebind._capture.refusal import refusal
 from latebind._capture.table import REPLACEMENTS, Function, late
 from latebind._capture.whole_call import is_repeatable
 from latebind._torch_private import (
+    breaks_in_loops,
     cached_row_lengths,
     contiguity,
     frames,
     function_replacement,
     jagged_tangents,
+    module_floats,
     node_evaluation,
     packed_sequences,
     row_length_attributes,
@@ -41,6 +43,8 @@ def install(backend_type: type) -> None:
     row_length_attributes.install()
     cached_row_lengths.install()
     contiguity.install()
+    breaks_in_loops.install()
+    module_floats.install()
     jagged_tangents.install()
     function_replacement.install(REPLACEMENTS)
     packed_sequences.install()

@@ -11,7 +11,6 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import networkx
 import torch
 from torch.fx import GraphModule, Node
 
@@ -65,6 +64,8 @@ def _cheapest_cut(
     needed: list[Node], forward: set[Node], results: list[Node], joint: GraphModule
 ) -> list[Node]:
     """Each forward value is an edge that costs its saving. Edges without a capacity cannot be cut."""
+    import networkx  # type: ignore[import-untyped]  # slow to import, and inference never needs it
+
     overwritten = joint_graph.overwritten_inputs(joint)
     network = networkx.DiGraph()
     network.add_nodes_from([_SOURCE, _SINK])

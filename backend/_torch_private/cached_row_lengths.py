@@ -12,8 +12,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from latebind._torch_private.gate import Hook, intercept
 
-_UNBACKED = getattr(DimDynamic, "UNBACKED", None) or DimDynamic["SIZE_LIKE_UNBACKED"]
-
 
 def install() -> None:
     intercept(builder, "_automatic_dynamic", _choose_dynamic_sizes)
@@ -24,6 +22,6 @@ def _choose_dynamic_sizes(
 ) -> Any:
     context = original(tensor, translator, source, *args, **kwargs)
     if getattr(source, "member", None) in ("_min_seqlen_tensor", "_max_seqlen_tensor"):
-        context.dynamic_sizes[:] = [_UNBACKED, DimDynamic.STATIC]
+        context.dynamic_sizes[:] = [DimDynamic.UNBACKED, DimDynamic.STATIC]
         context.constraint_sizes[:] = [None, None]
     return context

@@ -21,7 +21,7 @@ def install() -> None:
 
 
 def _call_method(original: Hook, tensor: TensorVariable, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    if name == "is_contiguous" and is_late(fake := tensor.as_proxy().node.meta.get("example_value")):
+    if name == "is_contiguous" and is_late(fake := tensor.as_proxy().node.meta["example_value"]):
         given = [value.as_python_constant() for value in (*args, *kwargs.values())]
         layout = given[0] if given else torch.contiguous_format
         return ConstantVariable.create(is_contiguous_for_memory_format_or_false(fake, memory_format=layout))

@@ -29,7 +29,7 @@ def install(backend_type: type, refusal: Callable[[UnansweredQuestion, str], Exc
         if not isinstance(_innermost(arguments["compiler_fn"]), backend_type):
             return original(*args, **kwargs)
         # Input sizes that merely happen to be equal would share a symbol, and compile again when they differ.
-        with hooks_enabled(), config.patch(_FLAGS), shape_config.patch(use_duck_shape=False):
+        with hooks_enabled(), config.patch(_FLAGS), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             try:
                 return original(*args, **kwargs)
             except TorchDynamoException as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -32,4 +33,5 @@ def intercept(owner: object, name: str, hook: Hook) -> None:
             return hook(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    setattr(owner, name, gated)
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(gated) if is_static else gated)

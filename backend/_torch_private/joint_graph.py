@@ -44,7 +44,8 @@ def overwritten_inputs(joint: GraphModule) -> set[Node]:
 
 
 def split(joint: GraphModule, saved: Iterable[Node], forward_count: int) -> tuple[GraphModule, GraphModule]:
-    numbers, tensors = [], []
+    numbers: list[Node] = []
+    tensors: list[Node] = []
     for node in saved:
         (numbers if partitioners.is_sym_node(node) else tensors).append(node)
     return partitioners._extract_fwd_bwd_modules(

@@ -82,7 +82,7 @@ def _evaluate(original: Hook, shape_env: ShapeEnv, question: Any, *args: Any, **
 
 
 def _is_choosing_a_shortcut() -> bool:
-    step = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    step = torch._C._current_autograd_node()
     return step is not None and step.name().rstrip("0123456789") in _FORMULAS_WITH_SHORTCUTS
 
 

@@ -11,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.singleton_int import SingletonInt
 
 from latebind._torch_private.gate import Hook, intercept
-from latebind._torch_private.symbols import example_values
 
 
 def install() -> None:
@@ -21,7 +20,7 @@ def install() -> None:
 def _produce_guards(original: Hook, shape_env: ShapeEnv, *args: Any, **kwargs: Any) -> Any:
     built = {
         symbol
-        for symbol, value in example_values(shape_env).items()
+        for symbol, value in shape_env.backed_var_to_val.items()
         if isinstance(value, SingletonInt)
         and all(source.is_ephemeral() for source in shape_env.var_to_sources.get(symbol, ()))
     }

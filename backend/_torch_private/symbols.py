@@ -79,18 +79,13 @@ def is_max_times_min_of(size: Size, part: Size) -> bool:
     return kinds == ["Max", "Min"] and all(part.node.expr in factor.args for factor in factors)
 
 
-def example_values(shape_env: symbolic_shapes.ShapeEnv) -> dict[sympy.Symbol, Any]:
-    """The values that the inputs' symbols have in the call being compiled."""
-    return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
-
-
 def substitute(
     shape_env: symbolic_shapes.ShapeEnv, expr: Any, choose: Callable[[str, bool], int | None]
 ) -> Any:
     """Evaluate with `choose(name, is_late)` for each symbol, kept in its range; None keeps the example."""
     values = {}
     for symbol in expr.free_symbols:
-        example = example_values(shape_env).get(symbol)
+        example = shape_env.backed_var_to_val.get(symbol)
         chosen, bounds = choose(symbol.name, example is None), shape_env.var_to_range[symbol]
         values[symbol] = (
             example if chosen is None else max(bounds.lower, min(sympy.Integer(chosen), bounds.upper))
@@ -106,7 +101,7 @@ def estimate(size: Size) -> int:
     """A guess for comparing costs: a late size counts as large as the largest input size."""
     if isinstance(size, int):
         return size
-    inputs = [int(value) for value in example_values(size.node.shape_env).values() if value.is_Integer]
+    inputs = [int(value) for value in size.node.shape_env.backed_var_to_val.values() if value.is_Integer]
     return max(0, sample(size, lambda _, is_late: max([4096, *inputs]) if is_late else None))
 
 

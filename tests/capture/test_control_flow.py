@@ -103,3 +103,16 @@ def test_what_is_refused_breaks_the_graph_without_fullgraph(function):
     compiled = Compiled(function, fullgraph=False)
     for call in (*signed_inputs(), (torch.tensor([[-1.0, 1], [-1, -1]]),)):
         compiled.agrees(*call)
+
+
+def test_the_code_before_a_loop_with_a_break_is_compiled():
+    def skip_empty(x):
+        x = x.sin() * 2
+        for column in range(3):
+            kept = x[x[:, column] > 0]
+            if len(kept) == 0:
+                continue
+            x = x - kept.amax(0)
+        return x
+
+    assert "sin" in check(skip_empty, signed_inputs(), fullgraph=False).operators()[0]

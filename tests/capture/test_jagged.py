@@ -262,8 +262,9 @@ VIEWS = {
 
 @pytest.mark.parametrize("name", VIEWS)
 def test_views_of_inputs_keep_their_gradient(name):
-    Compiled(lambda *parts: VIEWS[name](nested_tensor_from_jagged(*parts))).agrees(*batches()[0], grad=True)
-    Compiled(VIEWS[name]).agrees(nested_tensor_from_jagged(*batches()[0]), grad=True)
+    batch = torch.randn(5, 4), offsets_of([3, 2])
+    Compiled(lambda *parts: VIEWS[name](nested_tensor_from_jagged(*parts))).agrees(*batch, grad=True)
+    Compiled(VIEWS[name]).agrees(nested_tensor_from_jagged(*batch), grad=True)
 
 
 def test_a_returned_tensor_with_holes_has_a_gradient():

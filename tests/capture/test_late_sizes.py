@@ -150,3 +150,22 @@ def test_a_gradient_formula_that_asks_runs_in_eager():
     forward, backward = check(lambda x, keep: x[keep].cumprod(0).sin(), calls, grad=True).operators()
     assert "cumprod" in forward
     assert "eager_call_backward" in backward
+
+
+def test_forms_apply_under_inference_mode():
+    def mix(x, p, y, q):
+        return (x[p] - y[q]).diff(dim=0), x[p].tensor_split(2), torch.kron(x[p], y)
+
+    with torch.inference_mode():
+        check(mix, two_selections([(4, 4), (3, 1), (0, 0)]))
+
+
+def test_factories_and_layout_questions():
+    def build(x, keep):
+        kept = x[keep].T
+        kept = kept if kept.is_contiguous() else kept.contiguous()
+        halves = torch.cat([kept, kept.sin()], 1).chunk(2, 1)
+        count = kept.shape[1]
+        return halves, torch.hann_window(count), torch.as_tensor([count, 2]), x.roll(count, 0)
+
+    check(build, [(torch.randn(6, 3), keeping(kept, 6)) for kept in (4, 0, 1)], grad=True)

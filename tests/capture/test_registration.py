@@ -142,3 +142,16 @@ assert inductor_graphs() == without and len(without) > 4
 def test_inductor_builds_the_same_graphs_before_and_after_latebind(request):
     tests = request.path.parents[1]
     subprocess.run([sys.executable, "-c", INDUCTOR_AROUND_LATEBIND], cwd=tests, check=True)
+
+
+def test_a_modules_float_is_constant_until_it_changes():
+    class Scale(torch.nn.Module):
+        def forward(self, x, shift):
+            return x * self.factor + shift
+
+    model = Scale()
+    compiled = Compiled(model)
+    for factor, shift, graphs in [(0.5, 0.1, 1), (0.5, 0.2, 1), (1.5, 0.3, 2), (2.5, 0.4, 2)]:
+        model.factor = factor
+        compiled.agrees(torch.randn(4), shift)
+        assert len(compiled.graphs) == graphs

@@ -27,7 +27,8 @@ _ELEMENTWISE = """
 """
 _ARITHMETIC = "add and div floordiv lshift mod mul or pow rshift sub truediv xor"
 _COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
-_LOSSES = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
+_LOSSES: list[Function] = [F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss]
+_DISTANCES: list[Function] = [F.cosine_similarity, F.pairwise_distance, torch.dist]
 
 ELEMENTWISE = spellings(
     *_ELEMENTWISE.split(),
@@ -144,7 +145,7 @@ def _register_stretching(function: Function, in_place: bool) -> None:
         return function(*map(fit, args), **{name: fit(x) for name, x in kwargs.items()})
 
 
-for _function in (*ELEMENTWISE, *_LOSSES, F.cosine_similarity, F.pairwise_distance, torch.dist):
+for _function in (*ELEMENTWISE, *_LOSSES, *_DISTANCES):
     _register_stretching(_function, in_place=False)
 for _function in IN_PLACE:
     _register_stretching(_function, in_place=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from latebind._capture.table import form
 from latebind._torch_private.symbols import Size, require
 
 
-def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Size]:
+def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Size]:
     """The mean, the biased variance and the count. Over no values they are 0, not NaN."""
     count = math.prod(x.shape[dim] for dim in dims)
     divisor = torch.sym_max(count, 1)

@@ -47,7 +47,7 @@ def adaptive_max_pool1d(input: Tensor, output_size: Any) -> tuple[Tensor, ...]:
 
 @form(torch.adaptive_avg_pool1d)
 def adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Tensor:
-    return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, *_per_dim(output_size, 1))).squeeze(-2)
+    return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, _per_dim(output_size, 1)[0])).squeeze(-2)
 
 
 def _register_adaptive_average(function: Function, dims: int, operator: Function) -> None:

@@ -15,7 +15,12 @@ from latebind._capture.table import Function, dense, form, replaces
 from latebind._torch_private import builtins
 from latebind._torch_private.symbols import Size, read_size, require, require_all
 
-_CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
+_CELLS: dict[Function, str] = {
+    torch.lstm: "lstm",
+    torch.gru: "gru",
+    torch.rnn_tanh: "tanh",
+    torch.rnn_relu: "relu",
+}
 
 
 @replaces(torch.nn.RNNBase.check_hidden_size)
