@@ -37,6 +37,7 @@ def _as_traced(op: ir.Fallback, result: Any, value: Value, order: Sequence[int] 
     if (result.dtype, result.dim(), result.device.type) != (value.dtype, value.rank, value.device.type):
         got = f"a {result.dim()}-d {result.dtype} tensor on {result.device.type}"
         raise _disagreement(op, got, f"a {value.rank}-d {value.dtype} one on {value.device.type}")
+    result = result.resolve_conj().resolve_neg()
     if order is None or _is_dense(result, order):
         return result
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

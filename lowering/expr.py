@@ -283,6 +283,10 @@ class Reduce(Expr):
     def children(self) -> tuple[Expr, ...]:
         return (self.start, self.stop, self.where, self.body)
 
+    @property
+    def own_sizes(self) -> tuple[Size, ...]:
+        return (self.var.extent,)
+
     @cached_property
     def free(self) -> frozenset[Var]:
         return self.start.free | self.stop.free | ((self.where.free | self.body.free) - {self.var})

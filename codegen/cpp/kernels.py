@@ -190,7 +190,7 @@ class _KernelPrinter(LoopPrinter):
             with self.kept_blocks(body, ("begin", "end")) as (scope, span):
                 self.loops_from(0, scope, span)
         else:
-            self.reductions_of(body)
+            self.reductions_of(body, nest.expressions)
             row, name = body.child(Loop.over(first)), self.fresh("i")
             row.values[first] = name
             opening = f"for_rows(begin, end, {width}, [&](i64 {name}, i64 first, i64 last) LB_LAMBDA {{"
@@ -231,7 +231,7 @@ class _KernelPrinter(LoopPrinter):
 
     def loops_from(self, level: int, scope: Scope, span: Span | None = None) -> None:
         nest = self.nest
-        self.reductions_of(scope)
+        self.reductions_of(scope, nest.expressions)
         self.writes([write for write in nest.writes if nest.depth_of(write) == level], scope)
         if level == len(nest.vars):
             return

@@ -11,7 +11,7 @@ import torch
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.expressions import ExpressionPrinter, Names
 from latebind.codegen.cpp.scopes import Row, Scope
-from latebind.codegen.cpp.vectorising import SHORT_REDUCTION, should_vectorise
+from latebind.codegen.cpp.vectorising import SHORT_REDUCTION, reductions_over, should_vectorise
 from latebind.codegen.nests import Nest
 from latebind.lowering import dtypes, placement, sizes
 from latebind.lowering.expr import TRUE, Expr, Guard, Reduce, Var, walk
@@ -43,11 +43,11 @@ class LoopPrinter(ExpressionPrinter):
     def _independent_groups(self) -> dict[Context, list[list[Reduce]]]:
         """For each context, the reductions that can share a loop, in an order that respects their needs."""
         rank: dict[Expr, int] = {}
-        keyed: dict[tuple[int, Context, Loop, Expr], list[Reduce]] = defaultdict(list)
+        keyed: dict[tuple[int, Context, Loop, Expr, frozenset[Var]], list[Reduce]] = defaultdict(list)
         for expr in walk(self.nest.expressions):
             rank[expr] = max((rank[child] for child in expr.children), default=0) + isinstance(expr, Reduce)
             for context in self.placements[expr] if isinstance(expr, Reduce) else ():
-                keyed[rank[expr], context, Loop.of(expr), expr.where].append(expr)
+                keyed[rank[expr], context, Loop.of(expr), expr.where, expr.free].append(expr)
         groups: dict[Context, list[list[Reduce]]] = defaultdict(list)
         for key in sorted(keyed, key=lambda key: key[0]):
             groups[key[1]].append(keyed[key])
@@ -89,10 +89,16 @@ class LoopPrinter(ExpressionPrinter):
             _WORTH_KEEPING if isinstance(part, Reduce) else placement.own_cost(part) for part in inside
         )
 
+    def row_of(self, expr: Expr, scope: Scope) -> Row | None:
+        for outer in scope.outwards():
+            if expr in outer.rows:
+                row = outer.rows[expr]
+                return row if all(outer.lookup(v) == scope.lookup(v) for v in expr.free - {row.var}) else None
+        return None
+
     def compute(self, expr: Expr, scope: Scope) -> str:
         whole_vector = ", AllLanes{}" if scope.is_vector(expr) else ""
-        row = next((outer.rows[expr] for outer in scope.outwards() if expr in outer.rows), None)
-        if row is not None:
+        if (row := self.row_of(expr, scope)) is not None:
             return f"load({self.row_address(row, scope)}{whole_vector})"
         text = super().compute(expr, scope)
         frame = scope.context[-1] if scope.context else None
@@ -107,20 +113,35 @@ class LoopPrinter(ExpressionPrinter):
             scope.lines.append(f"store({self.row_address(row, scope)}, {text}{whole_vector});")
         return text
 
-    def reductions_of(self, scope: Scope) -> None:
+    def groups_in(self, context: Context, roots: Sequence[Expr]) -> list[list[Reduce]]:
+        """The groups that one loop needs. Other loops over the same range have the same context."""
+        groups = self.groups.get(context, [])
+        if groups and context:
+            frame = context[-1]
+            needed = set(reductions_over(frame.var, roots) if isinstance(frame, Loop) else walk(roots))
+            groups = [[reduction for reduction in group if reduction in needed] for group in groups]
+        return [group for group in groups if group]
+
+    def reductions_of(self, scope: Scope, roots: Sequence[Expr]) -> None:
         """Prints all of a scope's reductions now, so that the passes over a row come in order."""
-        for group in self.groups.get(scope.context, ()):
-            self.value(group[0], scope)
+        for group in self.groups_in(scope.context, roots):
+            if pending := [r for r in group if scope.lookup(r) is None and self.row_of(r, scope) is None]:
+                self.reduce_together(pending, scope)
 
     def reduction(self, expr: Reduce, scope: Scope) -> str:
-        group = next((g for g in self.groups.get(scope.context, ()) if expr in g), [expr])
-        group = [r for r in group if scope.lookup(r) is None and scope.is_vector(r) == scope.is_vector(expr)]
+        self.reduce_together([expr], scope)
+        return scope.values[expr]
+
+    def reduce_together(self, group: Sequence[Reduce], scope: Scope) -> None:
+        expr = group[0]
         in_lanes = scope.is_vector(expr)
-        own_lanes = not in_lanes and should_vectorise(expr.var, [expr.where, *(r.body for r in group)])
+        roots = [expr.where, *(reduction.body for reduction in group)]
+        own_lanes = not in_lanes and should_vectorise(expr.var, roots)
         sums = {r: self.fresh("acc") for r in group}
         with self.loop(Loop.of(expr), scope, own_lanes) as inside:
-            self.reductions_of(inside)
+            self.reductions_of(inside, roots)
             with self.branch(expr.where, inside) as kept:
+                self.reductions_of(kept, roots)
                 for reduction, name in sums.items():
                     term = self.shaped(reduction.body, kept, in_lanes or own_lanes)
                     masked = own_lanes or (in_lanes and inside.is_vector(expr.where))
@@ -131,13 +152,12 @@ class LoopPrinter(ExpressionPrinter):
         scope.rows.update(self._filling.pop(inside, {}))
         for reduction, name in sums.items():
             self.declare(scope, reduction, f"{name}.{'across' if own_lanes else 'total'}()")
-        return scope.values[expr]
 
     # Reductions down columns. Rather than walk each vector of columns down all the rows, these take
     # a row at a time into an array of accumulators: memory streams, and per-row work is done once.
 
     def column_groups(self, columns: Var, scope: Scope) -> list[list[Reduce]]:
-        groups = self.groups.get((*scope.context, Loop.over(columns)), [])
+        groups = self.groups_in((*scope.context, Loop.over(columns)), self.nest.expressions)
         if any(columns in group[0].where.free for group in groups):
             return []
         return [] if all(sizes.at_most(group[0].var.extent, SHORT_REDUCTION) for group in groups) else groups

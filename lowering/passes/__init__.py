@@ -15,6 +15,7 @@ from latebind.lowering.passes.memory import plan_memory
 from latebind.lowering.passes.merging import merge_maps
 from latebind.lowering.passes.reductions import shape_reductions
 from latebind.lowering.passes.scalars import keep_scalars_in_kernels
+from latebind.lowering.passes.thresholds import move_thresholds
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def optimise(
     while fuse_filters(program, tuning.mask_scatters) | keep_scalars_in_kernels(program):
         fuse_maps(program)
     after("fuse_filters", program)
+    move_thresholds(program)
     choose_layouts(program)
     shape_reductions(program, tuning.reduction_chunk)
     after("shape_reductions", program)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from latebind.lowering import ir
 from latebind.lowering.expr import loads
+from latebind.lowering.passes.dead_code import remove_dead_code
 from latebind.lowering.passes.layouts import view_of
 from latebind.lowering.values import Value, dense_order, dense_strides, same_strides
 
@@ -37,6 +38,18 @@ class _Memory:
 def elide_copies(program: ir.Program) -> None:
     for block in ir.all_blocks(program.body):
         _Elision(block, is_program=block is program.body).run()
+    _forward_identical_views(program)
+
+
+def _forward_identical_views(program: ir.Program) -> None:
+    sources: dict[Value, Value] = {}
+    for op in ir.all_ops(program.body):
+        op.replace_operands(lambda value: sources.get(value, value), Value)
+        if isinstance(op, ir.View) and op.start == 0:
+            new, old = op.result, op.source
+            if (new.dtype, new.shape, new.strides) == (old.dtype, old.shape, old.strides):
+                sources[new] = old
+    remove_dead_code(program)
 
 
 class _Elision:

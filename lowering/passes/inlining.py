@@ -148,8 +148,18 @@ class _Inliner:
             )
             if serial and (placement.cost([body]) > 3 * _CHEAP or not _has_no_loop(body)):
                 continue
-            if repeats_no_work(value, uses) and _keeps_failures(value, body, uses):
+            if _pays(value, body, readers, uses) and _keeps_failures(value, body, uses):
                 self.fuse(op, readers)
+
+
+def _pays(value: Value, body: Expr, readers: Sequence[ir.Kernel], uses: Sequence[Use]) -> bool:
+    counts = {reader.count for reader in readers if isinstance(reader, ir.Filter)}
+    for_kept = [use for use in uses if any(var.extent in counts for var in use[0].free)]
+    if for_kept and placement.cost([body]) <= 4 * _CHEAP and _has_no_loop(body):
+        # Computing a filter's operand again for the rows that it keeps beats storing it for all rows.
+        others = [use for use in uses if use not in for_kept]
+        return all(repeats_no_work(value, group) for group in (others, *([use] for use in for_kept)))
+    return repeats_no_work(value, uses)
 
 
 def size_of(roots: Sequence[Expr]) -> int:

@@ -12,7 +12,8 @@ from latebind.lowering.values import Storage, Value, same_strides
 
 def plan_memory(program: ir.Program) -> None:
     _assign_storage(program.body)
-    _compute_into_inputs(program.body)
+    for block in ir.all_blocks(program.body):
+        _compute_in_place(block)
     _mark_escapes(program.body)
     for block in list(ir.all_blocks(program.body)):
         _schedule(block, owns_params=block is not program.body)
@@ -45,23 +46,66 @@ def _assign_storage(block: ir.Block) -> None:
                 result.storage = Storage(result, escapes=isinstance(op, ir.Fallback))
 
 
-def _compute_into_inputs(block: ir.Block) -> None:
-    """Lets the map that gives a mutated input its new value write there, if it is the last to read it."""
-    maps = {op.result: n for n, op in enumerate(block.ops) if isinstance(op, ir.Map) and len(op.results) == 1}
-    for store in (op for op in block.ops if isinstance(op, ir.Store) and op.source in maps):
-        target, source, position = store.target, store.source, maps[store.source]
-        if not same_strides(target.shape, source.strides or (), target.strides or ()):
-            continue
-        parts = list(walk(block.ops[position].expressions))
-        own_reads = [load for load in loads(parts) if load.value.storage is target.storage]
-        if any(load.value is not target or load.indices != indices_of(target.shape) for load in own_reads):
-            continue
-        later = [op for op in block.ops[position + 1 : -1] if op is not store]
-        read_later = any(
-            s in (target.storage, source.storage) for op in later for s in _storages(ir.tensors_read(op))
-        )
-        if not read_later and not any(isinstance(part, Reduce) for part in parts):
-            source.storage = target.storage
+def _can_overwrite(op: ir.Map, old: Value) -> bool:
+    """Whether a map may write its result over `old`, having read each element just before."""
+    new, parts = op.result, list(walk(op.expressions))
+    if len(op.results) > 1 or (new.dtype, new.shape, new.device, 0) != (
+        old.dtype,
+        old.shape,
+        old.device,
+        old.offset,
+    ):
+        return False
+    if not same_strides(old.shape, new.strides or (), old.strides or ()):
+        return False
+    reads = [load for load in loads(parts) if load.value.storage is old.storage]
+    in_step = all(load.value is old and load.indices == indices_of(old.shape) for load in reads)
+    return in_step and not any(isinstance(part, Reduce) for part in parts)
+
+
+def _compute_in_place(block: ir.Block) -> None:
+    """Lets a map overwrite a tensor that it is the last to read, or the input that it is stored to."""
+    last_read: dict[Storage, ir.Op] = {}
+    stores = {op.source: op for op in block.ops if isinstance(op, ir.Store)}
+    targets = {store.target for store in stores.values()}
+    for op in block.ops:
+        read = ir.tensors_read(op)
+        if isinstance(op, ir.Store | ir.Yield):  # These want an input's new contents, not its old ones.
+            read = [value for value in read if value not in targets]
+        last_read.update(dict.fromkeys(_storages(read), op))
+    nested = list(ir.all_ops(block))
+    shown_to_aten = {s for op in nested if isinstance(op, ir.Fallback) for s in _storages(op.operands)}
+    members = _members(block)
+    owned: set[Storage] = set()
+    for position, op in enumerate(block.ops):
+        if isinstance(op, ir.Map):
+            own, store = storage_of(op.result), stores.get(op.result)
+            candidates = [
+                value
+                for value in ir.own_tensors_read(op)
+                if value.storage in owned and value.numel == storage_of(value).first.numel
+            ]
+            if store is not None and len(members[own]) == 1 and last_read[own] is store:
+                reader = last_read.get(storage_of(store.target))
+                if reader not in block.ops[position + 1 :] and _can_overwrite(op, store.target):
+                    op.result.storage = store.target.storage
+                    continue
+            old = next(
+                (v for v in candidates if last_read[storage_of(v)] is op and _can_overwrite(op, v)), None
+            )
+            if old is not None and own not in shown_to_aten:
+                last_read[storage_of(old)] = last_read.get(own, op)
+                for member in members[own]:
+                    member.storage = old.storage
+        if isinstance(op, ir.Map | ir.Scan | ir.Call | ir.Empty):
+            owned.update(s for s in _storages(op.results) if s.first in op.results and s not in shown_to_aten)
+
+
+def _members(block: ir.Block) -> dict[Storage, list[Value]]:
+    members: dict[Storage, list[Value]] = {}
+    for value in (value for op in ir.all_ops(block) for value in op.tensors):
+        members.setdefault(storage_of(value), []).append(value)
+    return members
 
 
 def _mark_escapes(body: ir.Block) -> None:
@@ -89,11 +133,9 @@ def _bytes(value: Value) -> sizes.Size:
 def _schedule(block: ir.Block, owns_params: bool) -> None:
     """Adds `Allocate` and `Free`. A block that has just become free serves the next tensor of its size."""
     last_use: dict[Storage, ir.Op] = {}
-    members: dict[Storage, list[Value]] = {}
+    members = _members(block)
     for op in block.ops:
         last_use.update(dict.fromkeys(_storages([*ir.tensors_read(op), *op.tensors]), op))
-    for value in (value for op in ir.all_ops(block) for value in op.tensors):
-        members.setdefault(storage_of(value), []).append(value)
     handed_on = set(
         _storages([*block.yielded, *(x for op in block.ops if isinstance(op, ir.Loop) for x in op.initial)])
     )

@@ -101,8 +101,14 @@ def _dividing(compute: Callable[..., Any]) -> Any:
     return checked
 
 
+def _saturated(number: Any) -> Any:
+    """Tracing asserts bounds beyond int64, which must not wrap."""
+    return max(-(1 << 63), min(number, (1 << 63) - 1)) if type(number) is int else number
+
+
 def _on_common_type(function: str, swapped: bool = False) -> Any:
     def compute(b: Builder, x: Any, y: Any) -> Any:
+        x, y = _saturated(x), _saturated(y)
         kinds = {scalar.lift(x).dtype, scalar.lift(y).dtype}
         dtype = next(dtype for dtype in (torch.float64, torch.int64, torch.bool) if dtype in kinds)
         operands = [scalar.cast(x, dtype), scalar.cast(y, dtype)]

@@ -1,0 +1,152 @@
+"""`latebind.explain`: what compiling a model made of it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from latebind._options import Options
+from latebind._pipeline import CompiledGraph, compile_aten_graph
+from latebind._registration import compile_afresh
+from latebind.lowering import fallbacks, ir, sizes
+from latebind.lowering.errors import Location
+from latebind.lowering.expr import TRUE, Reduce, walk
+from latebind.lowering.printer import program_text
+from latebind.lowering.sizes import Symbol
+
+
+@dataclass(frozen=True)
+class Item:
+    """One line of an explanation. `location` is the user's `file:line`, or empty."""
+
+    name: str
+    detail: str
+    location: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Print it for a report. A model that breaks the graph or needs gradients has several graphs."""
+
+    graphs: int
+    sizes: list[Item]
+    kernels: list[Item]
+    fallbacks: list[Item]
+    host_reads: list[Item]
+    ir: str
+    source: str
+
+    def __str__(self) -> str:
+        sections = {
+            "Run-time sizes": self.sizes,
+            "Kernels": self.kernels,
+            "Fallbacks to ATen": self.fallbacks,
+        }
+        if self.host_reads:
+            sections["Host reads"] = self.host_reads
+        lines = [f"latebind compiled {self.graphs} graph{'s' * (self.graphs != 1)}."]
+        for title, items in sections.items():
+            lines.append(f"{title}:" if items else f"{title}: none")
+            name_width = max((len(item.name) for item in items), default=0)
+            place_width = max((len(item.location) for item in items), default=0)
+            lines += [
+                f"  {i.name:{name_width}}  {i.location:{place_width}}  {i.detail}".rstrip() for i in items
+            ]
+        return "\n".join(lines)
+
+
+def explain(
+    model: Callable[..., Any], *args: Any, options: Mapping[str, object] | None = None, **kwargs: Any
+) -> Explanation:
+    """Compiles `model` for dynamic shapes and calls it once, leaving its arguments and buffers as they were."""
+    graphs: list[CompiledGraph] = []
+
+    def compiler(*given: Any, **named: Any) -> CompiledGraph:
+        graphs.append(compile_aten_graph(*given, **named))
+        return graphs[-1]
+
+    compiled = compile_afresh(model, Options.parse(options), compiler)
+    args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs))
+    buffers = (
+        {buffer: buffer.clone() for buffer in model.buffers()} if isinstance(model, torch.nn.Module) else {}
+    )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            compiled(*args, **kwargs)
+    finally:
+        for buffer, before in buffers.items():
+            buffer.data.copy_(before)
+
+    def gathered(items_of: Callable[[CompiledGraph], Iterator[Item]]) -> list[Item]:
+        return [
+            Item(f"graph {number}: {item.name}", item.detail, item.location) if len(graphs) > 1 else item
+            for number, graph in enumerate(graphs, 1)
+            for item in items_of(graph)
+        ]
+
+    return Explanation(
+        len(graphs),
+        *map(gathered, (_sizes, _kernels, _fallbacks, _host_reads)),
+        ir="\n".join(program_text(graph.program) for graph in graphs),
+        source="\n".join(graph.source for graph in graphs),
+    )
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return copy.deepcopy(tensor) if tensor.is_leaf and not tensor.is_nested else tensor.clone()
+
+
+def _item(name: str, detail: str, location: Location | None) -> Item:
+    return Item(name, detail, str(location or ""))
+
+
+def _sizes(graph: CompiledGraph) -> Iterator[Item]:
+    origins = {ir.Filter: "rows kept", ir.Define: "computed", ir.Fallback: "from ATen"}
+    described: dict[Symbol, str] = dict.fromkeys(graph.program.fused_sizes, "removed by fusion")
+    for op in ir.all_ops(graph.program.body):
+        for symbol in op.results:
+            if isinstance(symbol, Symbol) and symbol.name.startswith("u"):
+                origin = (
+                    "only counted"
+                    if symbol in described
+                    else origins.get(type(op), "from a branch or a loop")
+                )
+                bound = "no bound" if symbol.upper is None else f"at most {sizes.to_text(symbol.upper)}"
+                described[symbol] = f"{origin}, {bound}"
+    for symbol in sorted(described, key=lambda symbol: int(symbol.name[1:])):
+        yield _item(symbol.name, described[symbol], symbol.location)
+
+
+def _kernels(graph: CompiledGraph) -> Iterator[Item]:
+    for op in ir.all_ops(graph.program.body):
+        if isinstance(op, ir.Call):
+            shape = ", ".join(map(sizes.to_text, op.result.shape))
+            yield _item(op.routine, f"library routine, giving [{shape}]", op.location)
+        elif op in graph.kernel_names:
+            yield _item(graph.kernel_names[op], _loops(op), op.location)
+
+
+def _loops(op: ir.Op) -> str:
+    if not isinstance(op, ir.Kernel):
+        return "writes back to an input"
+    extents = ", ".join(sizes.to_text(var.extent) for var in op.vars)
+    reductions = [expr for expr in walk(op.expressions) if isinstance(expr, Reduce)]
+    masked = any(expr.where is not TRUE for expr in reductions)
+    inside = f", with {len(reductions)} {'masked ' * masked}reduction{'s' * (len(reductions) > 1)}"
+    return f"over [{extents}]" + (inside if reductions else "")
+
+
+def _fallbacks(graph: CompiledGraph) -> Iterator[Item]:
+    for op in ir.all_ops(graph.program.body):
+        if isinstance(op, ir.Fallback):
+            yield _item(fallbacks.name(op.target), op.reason, op.location)
+
+
+def _host_reads(graph: CompiledGraph) -> Iterator[Item]:
+    for number, (reason, location) in enumerate(getattr(graph, "host_reads", ()), 1):
+        yield _item(f"read {number}", reason, location)
