@@ -19,7 +19,7 @@ template <class T>
 constexpr int kPanelWidth = kTileVectors * kWidth<T>;
 
 // Up to these numbers of rows, packing b does not pay. docs/cpu-runtime.md has the measurements.
-constexpr i64 kMostDotRows = 10, kMostStreamingRows = 18;
+constexpr i64 kMostDotRows = 9, kMostStreamingRows = 18;
 
 // A packed block of b takes at most 256 KiB, half of a small L2 cache.
 constexpr i64 kBlockDepth = 256;
