@@ -122,15 +122,12 @@ class Importer:
     def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if node.target in numbers.FUNCTIONS:
             return numbers.FUNCTIONS[node.target](self.b, *args, **kwargs)
-        results = [leaf for leaf in ir.leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
-        tensors = [*_traced_inputs(node), *results]
-        is_complex = any(tensor.is_complex() for tensor in tensors) or any(
-            isinstance(leaf, complex) for leaf in ir.leaves([args, kwargs])
-        )
-        rule = _rule_for(node.target, is_complex)
+        rule = rule_for(node)
         if rule is None:
-            raise Unsupported("it has no rule for complex numbers" if is_complex else "it has no rule")
-        for tensor in tensors:
+            raise Unsupported(
+                "it has no rule for complex numbers" if _has_complex(node) else "it has no rule"
+            )
+        for tensor in _traced_tensors(node):
             if not (self.is_native(tensor, rule.any_dtype) or self.is_complex(tensor)):
                 raise Unsupported(f"it has a {dtypes.name(tensor.dtype)} tensor on {tensor.device.type}")
         if any(map(_is_lazy_input, node.all_input_nodes)):
@@ -214,13 +211,24 @@ class Importer:
         return relabelled
 
 
-def _rule_for(target: Any, is_complex: bool) -> Rule | None:
+def rule_for(node: fx.Node) -> Rule | None:
+    target = node.target
     if not isinstance(target, torch._ops.OperatorBase):
         return None
     is_region = isinstance(target, torch._ops.HigherOrderOperator)
     name = f"{target.namespace}::{target.name()}" if is_region else target.name()
     rule = RULES.get(name)
-    return COMPLEX_RULES.get(name) if is_complex and not (rule and rule.any_dtype) else rule
+    return COMPLEX_RULES.get(name) if _has_complex(node) and not (rule and rule.any_dtype) else rule
+
+
+def _has_complex(node: fx.Node) -> bool:
+    numbers = (isinstance(leaf, complex) for leaf in ir.leaves([node.args, node.kwargs]))
+    return any(tensor.is_complex() for tensor in _traced_tensors(node)) or any(numbers)
+
+
+def _traced_tensors(node: fx.Node) -> list[torch.Tensor]:
+    results = (leaf for leaf in ir.leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor))
+    return [*_traced_inputs(node), *results]
 
 
 def _is_lazy_input(node: fx.Node) -> bool:
