@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from latebind.lowering.errors import CompileError
 
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "target": (None, "cpu"),
+    "target": (None, "cpu", "triton"),
     "freeze": (False, True),
     "fallback": ("allow", "error"),
 }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
@@ -14,11 +16,11 @@ from latebind._options import Options
 from latebind.codegen.cpp import print_program
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.boundary import lower_graph
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import CompileError, Location
 from latebind.lowering.expr import Expr
 from latebind.lowering.passes import optimise
 from latebind.lowering.registry import native_operators
-from latebind.lowering.values import Value
+from latebind.lowering.values import CPU, Value
 from latebind.lowering.verifier import verify
 
 __all__ = ["CompiledGraph", "compile_aten_graph", "native_operators"]
@@ -32,6 +34,8 @@ class CompiledGraph:
     source: str
     kernel_names: dict[ir.Op, str]
     run: Callable[[Sequence[Any]], list[Any]]
+    # Each place where the host waits for a GPU: why, and the user's line.
+    host_reads: list[tuple[str, Location | None]] = field(default_factory=list)
     _boxed_call: bool = True
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
@@ -42,6 +46,9 @@ def compile_aten_graph(
     graph: GraphModule, options: Options, *, constant_inputs: Collection[int] = ()
 ) -> CompiledGraph:
     """`constant_inputs` are the positions of the inputs that never change, such as frozen weights."""
+    gpu = _first_gpu(graph)
+    if options.target == "triton" or (options.target is None and gpu is not None):
+        return _compile_for_triton(graph, options, constant_inputs, gpu or CPU)
     program = lower_graph(graph, constant_inputs)
     optimise(program)
     verify(program)
@@ -50,6 +57,28 @@ def compile_aten_graph(
     code = print_program(program)
     run = _with_constant_outputs(_cpu.load(code, program.constants), program.body.yielded)
     return CompiledGraph(program, code.source, code.kernel_names, run)
+
+
+def _first_gpu(graph: GraphModule) -> torch.device | None:
+    modules = (module for module in graph.modules() if isinstance(module, GraphModule))
+    traced = ir.leaves([node.meta.get("val") for module in modules for node in module.graph.nodes])
+    return next((x.device for x in traced if isinstance(x, torch.Tensor) and x.is_cuda), None)
+
+
+def _compile_for_triton(
+    graph: GraphModule, options: Options, constant_inputs: Collection[int], device: torch.device
+) -> CompiledGraph:
+    if importlib.util.find_spec("triton") is None:
+        raise CompileError("latebind needs Triton for this graph.", advice="Install it: pip install triton")
+    from latebind import _triton
+
+    _triton.check_can_run(device)
+    program = _triton.plan(graph, constant_inputs, device)
+    if options.fallback == "error":
+        _refuse_fallbacks(program)
+    code, loaded = _triton.build(program, device, replays=options.mode in ("reduce-overhead", "max-autotune"))
+    run = _with_constant_outputs(loaded, program.body.yielded)
+    return CompiledGraph(program, code.source, code.kernel_names, run, code.host_reads)
 
 
 def _refuse_fallbacks(program: ir.Program) -> None:

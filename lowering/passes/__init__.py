@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from latebind.lowering import ir
+from latebind.lowering.passes.conflicts import resolve_conflicts
 from latebind.lowering.passes.copies import elide_copies
 from latebind.lowering.passes.dead_code import remove_dead_code
 from latebind.lowering.passes.filters import fuse_filters
+from latebind.lowering.passes.hoisting import hoist_sizes
 from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
 from latebind.lowering.passes.memory import plan_memory
@@ -26,6 +28,10 @@ class Tuning:
     mask_scatters: bool = False
     # About how many elements one part of a split reduction reads.
     reduction_chunk: int = 8192
+    # The points of a scatter run in any order, and the host waits for every size that it reads.
+    is_device: bool = False
+    # On a device: sums of floats must round the same way in every run.
+    deterministic: bool = False
 
 
 def fuse_maps(program: ir.Program) -> None:
@@ -49,6 +55,11 @@ def optimise(
         fuse_maps(program)
     after("fuse_filters", program)
     move_thresholds(program)
+    if tuning.is_device:
+        resolve_conflicts(program, tuning.deterministic)
+        remove_dead_code(program)
+        hoist_sizes(program)
+        after("prepare_for_device", program)
     choose_layouts(program)
     shape_reductions(program, tuning.reduction_chunk)
     after("shape_reductions", program)

@@ -1,0 +1,96 @@
+"""Compiles a graph for the Triton target, and loads it into this process."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch.fx import GraphModule
+
+from latebind._aten_fallback import aten_fallback
+from latebind._torch_private.reinterpretation import reinterpret_tensor
+from latebind.codegen import cache
+from latebind.codegen.triton import TritonProgram, print_program
+from latebind.lowering import ir
+from latebind.lowering.boundary import lower_graph
+from latebind.lowering.errors import CompileError
+from latebind.lowering.passes import Tuning, optimise
+from latebind.lowering.passes.devices import move_to_readers
+from latebind.lowering.verifier import verify
+from latebind.runtime_ext.gpu import queues
+from latebind.runtime_ext.gpu.call import Call, Setting
+from latebind.runtime_ext.gpu.kernel import Kernel
+
+
+def check_can_run(device: torch.device) -> None:
+    if device.type == "cpu" and not triton.knobs.runtime.interpret:
+        raise CompileError(
+            'latebind got options={"target": "triton"} for a graph with no CUDA tensors.',
+            advice="Move the inputs to a GPU, or set TRITON_INTERPRET=1 to run in Triton's interpreter.",
+        )
+    if device.type != "cpu" and not isinstance(tl.sum, triton.JITFunction):
+        raise CompileError(
+            "latebind cannot compile for a GPU, because Triton was imported with TRITON_INTERPRET=1.",
+            advice="Unset it, or move the inputs to the CPU.",
+        )
+
+
+def plan(graph: GraphModule, constant_inputs: Collection[int], device: torch.device) -> ir.Program:
+    program = lower_graph(graph, constant_inputs, native_devices=("cpu", device.type))
+    move_to_readers(program, device)
+    # Dynamo guards on this setting, so a change compiles again.
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    optimise(program, Tuning(mask_scatters=True, is_device=True, deterministic=deterministic))
+    verify(program)
+    return program
+
+
+def build(program: ir.Program, device: torch.device, replays: bool) -> tuple[TritonProgram, LoadedProgram]:
+    code = print_program(program, device)
+    return code, LoadedProgram(code, program.constants, device, replays)
+
+
+def execute(source: str) -> dict[str, Any]:
+    """The globals of a generated module. Triton reads each kernel's source back, as tracebacks do."""
+    filename = f"<latebind {cache.key_of(source)}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace: dict[str, Any] = {"__name__": "latebind_program"}
+    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    return namespace
+
+
+class LoadedProgram:
+    """A function from the program's arguments to its tensors and numbers."""
+
+    def __init__(
+        self, code: TritonProgram, constants: Sequence[torch.Tensor], device: torch.device, replays: bool
+    ) -> None:
+        module = execute(code.source)
+        fallbacks = tuple(map(aten_fallback, code.fallbacks))
+        self._run, self._constants, self._device = module["run"], list(constants), device
+        self._setting = Setting(device, code.board_length, code.failures, fallbacks, reinterpret_tensor)
+        self._graphs = queues.Graphs(device.index) if replays else None
+        if device.type != "cpu":
+            # Now, and not at the first launch, so that no later call waits for a compiler.
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(self._prepare, dict.fromkeys(module["KERNELS"])))
+
+    def _prepare(self, kernel: Kernel) -> None:
+        with torch.cuda.device(self._device):
+            kernel.launcher(self._device.index)
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        given, index = [*arguments, *self._constants], self._device.index
+        if self._device.type == "cpu":
+            return self._run(Call(self._setting, queues.Queue(0)), given)
+        with contextlib.nullcontext() if torch.cuda.current_device() == index else torch.cuda.device(index):
+            stream = queues.current_stream(index)
+            if self._graphs is None or torch.cuda.is_current_stream_capturing():
+                return self._run(Call(self._setting, queues.Queue(stream)), given)
+            return self._run(Call(self._setting, queues.ReplayingQueue(stream, self._graphs)), given)

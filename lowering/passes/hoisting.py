@@ -1,0 +1,44 @@
+"""Brings sizes from data together, so that a host which must wait for one gets the others with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from latebind.lowering import expr, ir
+
+
+def hoist_sizes(program: ir.Program) -> None:
+    for block in ir.all_blocks(program.body):
+        ops: list[ir.Op] = []
+        for op in block.ops:
+            ops.insert(_place_for(op, ops) if _defines_size(op) else len(ops), op)
+        block.ops = ops
+
+
+def _defines_size(op: ir.Op) -> bool:
+    return isinstance(op, ir.Filter) or (isinstance(op, ir.Define) and bool(expr.loads([op.value])))
+
+
+def _place_for(op: ir.Op, earlier: list[ir.Op]) -> int:
+    """The end of the first run of such operations that `op` can join."""
+    tensors = ir.own_tensors_read(op)
+    needs: set[Any] = {*tensors, *ir.own_symbols_read(op), *ir.layout_symbols(tensors)}
+    place = len(earlier)
+    for position in reversed(range(len(earlier))):
+        other = earlier[position]
+        if _defines_size(other) and not (
+            position + 1 < len(earlier) and _defines_size(earlier[position + 1])
+        ):
+            place = position + 1
+        if not needs.isdisjoint(other.results) or (
+            other.has_effects and not _is_unrelated_check(other, needs)
+        ):
+            break
+    return place
+
+
+def _is_unrelated_check(op: ir.Op, needs: set[Any]) -> bool:
+    """Any other check may be what makes an operation safe."""
+    return (
+        isinstance(op, ir.Check) and not ir.own_tensors_read(op) and needs.isdisjoint(ir.own_symbols_read(op))
+    )

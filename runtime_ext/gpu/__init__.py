@@ -1,0 +1,1 @@
+"""What generated Triton programs run on: the launcher, device functions and library routines."""
