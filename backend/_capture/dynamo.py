@@ -34,6 +34,7 @@ from latebind._torch_private import (
 )
 from latebind._torch_private.aot import compile_through_aten
 from latebind._torch_private.decompositions import OpOverload
+from latebind._torch_private.size_arguments import drop_size_arguments
 from latebind._torch_private.symbols import UnansweredQuestion, tree_leaves
 
 
@@ -57,6 +58,7 @@ def compile_dynamo_graph(
     compile_graph: Callable[[GraphModule, Sequence[int]], Any],
     native_operators: frozenset[OpOverload],
 ) -> Callable[..., Any]:
+    example_inputs = drop_size_arguments(graph, example_inputs)
     retrace = _Retrace(graph)
     decompositions = decomposition_table(native_operators)
     while True:

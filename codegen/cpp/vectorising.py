@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from latebind.lowering import placement, positions, sizes
+from latebind.lowering import placement, sizes
 from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
-from latebind.lowering.passes.reductions import contiguous_loads
+from latebind.lowering.passes.reductions import jumps
 
 # Reductions up to this long stay in registers, as windows do.
 SHORT_REDUCTION = 64
@@ -38,11 +38,8 @@ def should_vectorise(var: Var, roots: Sequence[Expr], stored: Sequence[Expr] = (
         advantage = 0
         for reduction in long:
             addresses = [load.indices[0] for load in loads([reduction.body]) if reduction.var in load.free]
-            advantage += contiguous_loads(addresses, var) - contiguous_loads(addresses, reduction.var)
+            advantage += jumps(addresses, reduction.var) - jumps(addresses, var)
         return advantage > 0
     addresses = [*stored, *(load.indices[0] for load in loads(roots) if var in load.free)]
-    steps = [positions.stride_along(address, var) for address in addresses]
-    # A step that is a min or a max is a broadcast decided at run time: 1 or 0.
-    jumps = sum(step != 1 and not isinstance(step, sizes.Min | sizes.Max) for step in steps)
     arithmetic = sum(placement.own_cost(expr) for expr in walk(roots) if var in expr.free) - len(addresses)
-    return jumps == 0 or arithmetic >= 3 * jumps
+    return max(arithmetic, 0) >= 3 * jumps(addresses, var)

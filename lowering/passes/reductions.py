@@ -78,10 +78,11 @@ def _reshaped(expr: Expr) -> Expr:
     return expr if divisor is None else scalar.rewriter(_reshaped)(nested(expr, divisor))
 
 
-def contiguous_loads(addresses: list[Expr], var: Var) -> int:
-    """How many more of these addresses step by 1 along `var` than jump."""
-    steps = [positions.stride_along(address, var) for address in addresses if var in address.free]
-    return sum(1 if step == 1 else -1 for step in steps)
+def jumps(addresses: list[Expr], var: Var) -> int:
+    """How many of these addresses neither stay nor step by 1 along `var`."""
+    steps = (positions.stride_along(address, var) for address in addresses)
+    # A step that is a min or a max is a broadcast decided at run time: 1 or 0.
+    return sum(step not in (0, 1) and not isinstance(step, sizes.Min | sizes.Max) for step in steps)
 
 
 def _chunk_for(reduction: Reduce, outer: list[Var], chunk: int) -> int | None:
@@ -95,9 +96,9 @@ def _chunk_for(reduction: Reduce, outer: list[Var], chunk: int) -> int | None:
         addresses = [
             placement.address(load) for load in loads([reduction.body]) if reduction.var in load.free
         ]
-        by_columns = contiguous_loads(addresses, outer[-1]) > contiguous_loads(addresses, reduction.var)
+        by_columns = jumps(addresses, outer[-1]) < jumps(addresses, reduction.var)
         if by_columns and sizes.estimate(sizes.product(var.extent for var in outer[:-1])) <= _FEW_RESULTS:
-            steps = max(steps // sizes.estimate(results), _LEAST_ROWS)
+            steps = max(steps // max(sizes.estimate(results), 1), _LEAST_ROWS)
         elif sizes.estimate(results) > _FEW_RESULTS:
             return None
     return None if sizes.at_most(reduction.var.extent, 2 * steps) else steps

@@ -112,20 +112,21 @@ struct Sum {
   LB_INLINE Lane<V> across() const { return reduce_sum(sum); }
 };
 
-// Sums in three levels, so that its error grows slowly with the number of terms, as eager's does.
+// Sums in four levels, so that its error grows slowly with the number of terms, as eager's does.
 template <class V>
 struct LongSum {
-  V recent = Lane<V>(0), older = Lane<V>(0), oldest = Lane<V>(0);
+  V recent = Lane<V>(0), old = Lane<V>(0), older = Lane<V>(0), oldest = Lane<V>(0);
   uint32_t count = 0;
   LB_INLINE void add(V x) {
     recent += x;
-    if (__builtin_expect(++count % 32 != 0, 1)) return;
-    older += recent, recent = Lane<V>(0);
-    if (count % (32 * 64) == 0) oldest += older, older = Lane<V>(0);
+    if (__builtin_expect(++count % 16 != 0, 1)) return;
+    old += recent, recent = Lane<V>(0);
+    if (count % 256 == 0) older += old, old = Lane<V>(0);
+    if (count % 4096 == 0) oldest += older, older = Lane<V>(0);
   }
   LB_INLINE void add(V x, AllLanes) { add(x); }
   LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(0))); }
-  LB_INLINE V total() const { return recent + older + oldest; }
+  LB_INLINE V total() const { return recent + old + older + oldest; }
   LB_INLINE Lane<V> across() const { return reduce_sum(total()); }
 };
 

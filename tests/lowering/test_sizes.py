@@ -1,0 +1,77 @@
+"""The size algebra and position arithmetic never prove or simplify anything false."""
+
+import itertools
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latebind.lowering import positions, sizes
+from latebind.lowering.evaluator import Evaluator
+from latebind.lowering.expr import indices_of, vars_of
+
+n = sizes.Symbol.create("n")
+kept = sizes.Symbol.create("kept", upper=n)
+signed = sizes.Symbol.create("signed", lower=None)
+SETTINGS = [
+    {n: total, kept: count, signed: other}
+    for total, other in itertools.product((0, 1, 2, 7), (-5, 0, 3))
+    for count in {0, total // 2, total}
+]
+OPERATIONS = [
+    (lambda a, b: sizes.size(a + b), lambda a, b: a + b),
+    (lambda a, b: sizes.size(a - b), lambda a, b: a - b),
+    (lambda a, b: sizes.size(a * b), lambda a, b: a * b),
+    (sizes.minimum, min),
+    (sizes.maximum, max),
+    (lambda a, _: sizes.floor_div(a, 3), lambda a, _: a // 3),
+    (lambda a, _: sizes.floor_div(a, n + 1), None),
+    (lambda a, _: sizes.mod(a, 2), lambda a, _: a % 2),
+]
+
+
+def combined(operation, first, second):
+    ours, python = operation
+    pairs = zip(first[1], second[1], SETTINGS, strict=True)
+    return ours(first[0], second[0]), [python(a, b) if python else a // (at[n] + 1) for a, b, at in pairs]
+
+
+leaves = st.sampled_from([n, kept, signed, *map(sizes.size, (-2, 0, 1, 4))]).map(
+    lambda leaf: (leaf, [sizes.evaluate(leaf, at) for at in SETTINGS])
+)
+formulas = st.recursive(
+    leaves, lambda parts: st.builds(combined, st.sampled_from(OPERATIONS), parts, parts), max_leaves=6
+)
+
+
+@given(formulas)
+def test_simplified_sizes_keep_their_values(formula):
+    size, expected = formula
+    assert [sizes.evaluate(size, at) for at in SETTINGS] == expected
+    assert not sizes.is_nonnegative(size) or min(expected) >= 0
+
+
+def test_a_count_is_bounded_by_its_source():
+    assert sizes.at_most(3 * kept, 3 * n + 1)
+    assert sizes.minimum(kept, n) == kept
+    assert not sizes.at_most(n, kept)
+    assert not sizes.is_nonnegative(signed)
+
+
+@given(st.lists(st.sampled_from([1, 2, 3, 4, 6]), min_size=1, max_size=4), st.randoms(use_true_random=False))
+def test_reshaping_reaches_the_elements_that_eager_does(shape, chance):
+    other = [math.prod(shape[:2]), *shape[2:]]
+    chance.shuffle(other)
+    old, new = ([*map(sizes.size, dims)] for dims in (other, shape))
+    indices = positions.unravel(positions.ravel(indices_of(new), new), old)
+    grid = Evaluator({}, {}).over(vars_of(new))
+    expected = torch.unravel_index(torch.arange(math.prod(shape)), other)
+    for index, wanted in zip(indices, expected, strict=True):
+        assert grid.everywhere(index).flatten().tolist() == wanted.tolist()
+
+
+def test_strides_undo_a_reshape():
+    shape = [n, kept + 1, sizes.size(5)]
+    (flat,) = indices_of([sizes.product(shape)])
+    assert positions.ravel(positions.unravel(flat, shape), shape) is flat
