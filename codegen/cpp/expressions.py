@@ -174,6 +174,9 @@ class ExpressionPrinter:
                 f"{'-' if function == 'neg' else '!' if on_bools else '~'}{self.tight(arguments[0], scope)}"
             )
         texts = [self.shaped(argument, scope, is_vector) for argument in arguments[function == "where" :]]
+        if function == "log" and is_vector and isinstance(scope.context[-1], Branch):
+            # A dropped lane often holds 0, which would send the whole vector down the slow path.
+            return f"log(select({scope.lanes}, {texts[0]}, 1))"
         if function == "where":
             return f"select({self.value(arguments[0], scope)}, {', '.join(texts)})"
         return f"{function}({', '.join(texts)})"

@@ -57,8 +57,12 @@ LB_INLINE V scale(V x, With<V, i32> n) { return x * power_of_two(n >> 1) * power
 // Lanes that give 0 are set aside first, because underflow is slow on many processors.
 template <class V>
 LB_INLINE V exp_f32(V x) {
-  const auto vanishes = x < -104.f;
   With<V, i32> n;
+  if (__builtin_expect(all(abs(x) < 86.f), 1)) {  // The result is normal, so scaling only adds to its exponent.
+    const V fraction = reduced_expm1(x, n) + 1.f;
+    return reinterpret<f32>(bits_of(fraction) + (n << 23));
+  }
+  const auto vanishes = x < -104.f;
   const V fraction = reduced_expm1(select(vanishes, V(0), below(V(89), x)), n) + 1.f;
   return select(vanishes, V(0), scale(fraction, n));
 }
@@ -100,14 +104,21 @@ LB_INLINE V erf_f32(V x) {
   return copysign(select(size > 0.875f, far, mul_add(size, near, size)), x);
 }
 
-// A positive x = 2^exponent (1 + f), with 1 + f between the square roots of 1/2 and 2. Returns f.
+// A positive, normal x = 2^exponent (1 + f), with 1 + f between the square roots of 1/2 and 2. Returns f.
+template <class V>
+LB_INLINE V split_normal(V x, V& exponent) {
+  constexpr i32 root_half = __builtin_bit_cast(i32, 0.70710678f);
+  const auto offset = bits_of(x) - root_half;
+  exponent = cast<f32>(offset >> 23);
+  return reinterpret<f32>((offset & 0x7fffff) + root_half) - 1.f;
+}
+
 template <class V>
 LB_INLINE V split_exponent(V x, V& exponent) {
-  constexpr i32 root_half = __builtin_bit_cast(i32, 0.70710678f);
   const auto subnormal = x < 0x1p-126f;
-  const auto offset = bits_of(select(subnormal, x * 0x1p23f, x)) - root_half;
-  exponent = cast<f32>(offset >> 23) - select(subnormal, V(23), 0);
-  return reinterpret<f32>((offset & 0x7fffff) + root_half) - 1.f;
+  const V f = split_normal(select(subnormal, x * 0x1p23f, x), exponent);
+  exponent = exponent - select(subnormal, V(23), 0);
+  return f;
 }
 
 // log(1 + f) - f.
@@ -127,9 +138,12 @@ template <class V>
 LB_INLINE V log_f32(V x, V correction = -0.f) {
   constexpr Split ln2(kLn2);
   V exponent;
-  const V f = split_exponent(x, exponent);
-  const V small = mul_add(exponent, ln2.low, log_tail(f) + correction);
-  return with_log_limits(x, mul_add(exponent, ln2.high, f + small));
+  const auto joined = [&](V f) LB_LAMBDA {
+    return mul_add(exponent, ln2.high, f + mul_add(exponent, ln2.low, log_tail(f) + correction));
+  };
+  const With<V, bool> is_normal = (x >= 0x1p-126f) & (x < kInfinity);
+  if (__builtin_expect(all(is_normal), 1)) return joined(split_normal(x, exponent));
+  return with_log_limits(x, joined(split_exponent(x, exponent)));
 }
 
 template <class V>
