@@ -12,6 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from latebind._torch_private.gate import Hook, intercept
 from latebind._torch_private.questions import Scope, inside
 
+# PyTorch folds these when their operand is a small constant. Shape functions call them, so the result of
+# `torch.tensor([3])[i]` would be a constant too, with whatever the memory held.
+_UNINITIALISED = ("aten::empty_like", "aten::new_empty", "aten::new_empty_strided")
+
 
 def install(rules: Mapping[str, Callable[..., Any]]) -> None:
     """`rules` is keyed by names such as "aten::expand"; a rule may return NotImplemented."""
@@ -33,7 +37,10 @@ def install(rules: Mapping[str, Callable[..., Any]]) -> None:
                     result = rule(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
-            return original(mode, op, types, args, kwargs)
+            result = original(mode, op, types, args, kwargs)
+        if op.name() in _UNINITIALISED and isinstance(result, FakeTensor):
+            result.constant = None
+        return result
 
     intercept(FakeTensorMode, "dispatch", dispatch)
 

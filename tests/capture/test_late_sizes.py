@@ -169,3 +169,7 @@ def test_factories_and_layout_questions():
         return halves, torch.hann_window(count), torch.as_tensor([count, 2]), x.roll(count, 0)
 
     check(build, [(torch.randn(6, 3), keeping(kept, 6)) for kept in (4, 0, 1)], grad=True)
+
+
+def test_a_lookup_in_a_constant_is_not_a_constant():
+    check(lambda x, i: x * torch.tensor([12345])[i].item(), [(torch.randn(2), torch.tensor([0]))])

@@ -17,7 +17,7 @@ from latebind._torch_private.symbols import Size, require
 def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Size]:
     """The mean, the biased variance and the count. Over no values they are 0, not NaN."""
     count = math.prod(x.shape[dim] for dim in dims)
-    divisor = torch.sym_max(count, 1)
+    divisor: Size = torch.sym_max(count, 1)
     mean = x.sum(dims, keepdim=True) / divisor
     return mean, (x - mean).square().sum(dims, keepdim=True) / divisor, count
 
@@ -99,6 +99,7 @@ def group_norm(
         return NotImplemented
     batch, channels, *space = input.shape
     require(channels % num_groups == 0, "Expected number of channels in input to be divisible by num_groups")
+    require(math.prod(space) > 0, "Expected HxW to be greater than 0")
     values = batch * channels // num_groups * math.prod(space)
     require(values != 1, "Expected more than 1 value per channel when training")
     x = widened(input).reshape(batch, num_groups, channels // num_groups, *space)
