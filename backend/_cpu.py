@@ -17,7 +17,7 @@ import torch
 from latebind import runtime_ext
 from latebind._aten_fallback import aten_fallback
 from latebind._torch_private.allocation import empty_strided_cpu
-from latebind._torch_private.reinterpretation import reinterpret_tensor
+from latebind._windows import window
 from latebind.codegen.cpp import CppProgram
 from latebind.codegen.cpp.syntax import ABI_DTYPES
 from latebind.codegen.toolchain import Runtime, Toolchain
@@ -42,20 +42,19 @@ def load(code: CppProgram, constants: Sequence[torch.Tensor]) -> Callable[[Seque
 def _host(toolchain: Toolchain) -> ModuleType:
     with _hosts_lock:
         if not _hosts:
-            _hosts.append(_import_host(_build_host(toolchain)))
+            _hosts.append(_import_host(build_python_host(toolchain, runtime_ext.PYTHON_HOST)))
         return _hosts[0]
 
 
-def _build_host(toolchain: Toolchain) -> Path:
+def build_python_host(toolchain: Toolchain, source: Path) -> Path:
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").is_file():
         raise CompileError(
             f"latebind needs Python's C headers, but {headers} has no Python.h.",
             advice="Install them (on Debian or Ubuntu: apt install python3-dev).",
         )
-    source = runtime_ext.PYTHON_HOST
     flags = [f"-I{headers}", f'-DPYTHON_ABI="{sysconfig.get_config_var("SOABI")}"']
-    return toolchain.shared_library(source.read_text(encoding="utf-8"), flags, beside=source.parent)
+    return toolchain.shared_library(source.read_text(encoding="utf-8"), flags, beside=runtime_ext.SOURCES)
 
 
 def _import_host(library: Path) -> ModuleType:
@@ -63,17 +62,5 @@ def _import_host(library: Path) -> ModuleType:
     assert spec is not None
     host = importlib.util.module_from_spec(spec)
     paths = (path and str(path) for path in (libraries.blas_path(), libraries.xnnpack_path()))
-    host.configure(ABI_DTYPES, empty_strided_cpu, _window, torch.get_num_threads, *paths)
+    host.configure(ABI_DTYPES, empty_strided_cpu, window, torch.get_num_threads, *paths)
     return host
-
-
-def _window(
-    owner: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...], offset: int
-) -> torch.Tensor:
-    """The memory of `owner` from `offset` on, as another tensor."""
-    if 0 in sizes:
-        offset = 0  # It may point anywhere.
-    if dtype == owner.dtype:
-        return reinterpret_tensor(owner, sizes, strides, offset)
-    start = int(owner.storage_offset()) * owner.element_size() // dtype.itemsize
-    return empty_strided_cpu((0,), (1,), dtype).set_(owner.untyped_storage(), start + offset, sizes, strides)

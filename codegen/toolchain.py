@@ -49,6 +49,11 @@ class Toolchain:
         # Flags in CXX come last, so that they win.
         return Toolchain((found, *_FLAGS.split(), native, *chosen[1:]), runtime)
 
+    def portable(self, level: str) -> Toolchain:
+        """Builds stripped code for every processor of an `-march` level, whatever CXX asks for."""
+        kept = [flag for flag in self.command[1:] if not flag.startswith("-m")]
+        return Toolchain((self.command[0], *kept, f"-march={level}", "-s"), self.runtime)
+
     def shared_library(self, source: str, flags: Sequence[str] = (), beside: Path | None = None) -> Path:
         """Builds `source`, with the runtime's kernels that it needs. `beside` holds its own headers."""
         folders = [self.runtime.include, *([beside] if beside else [])]

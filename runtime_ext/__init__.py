@@ -3,5 +3,9 @@
 from pathlib import Path
 
 INCLUDE = Path(__file__).parent / "include"
-KERNELS = Path(__file__).parent / "src" / "kernels"
-PYTHON_HOST = Path(__file__).parent / "src" / "python" / "host.cpp"
+SOURCES = Path(__file__).parent / "src"
+KERNELS = SOURCES / "kernels"
+PYTHON_HOST = SOURCES / "python" / "host.cpp"
+PYTHON_PACKAGE_HOST = SOURCES / "python" / "package_host.cpp"
+C_PACKAGE_HOST = SOURCES / "package" / "c_api.cpp"
+C_PACKAGE_HEADER = INCLUDE / "latebind" / "package.h"
