@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from latebind.lowering import ir, placement, positions, scalar, sizes
 from latebind.lowering.expr import TRUE, Convert, Division, Expr, Load, Reduce, Var, indices_of, walk
+from latebind.lowering.passes.conflicts import ordered_vars
 from latebind.lowering.passes.reductions import divisor_of, with_addresses
 from latebind.lowering.placement import Context, Placements
 from latebind.lowering.values import Value
@@ -112,15 +113,11 @@ def _write(target: Value, indices: Sequence[Expr], value: Expr) -> Write:
 
 
 def _scatter_nest(op: ir.Scatter) -> Nest:
-    def is_index(var: Var) -> bool:
-        steps = (positions.stride_along(index, var) for index in op.indices if index.free == {var})
-        return any(step is not None and (sizes.at_most(1, step) or sizes.at_most(step, -1)) for step in steps)
-
     write = _write(op.result, op.indices, op.update)
     if op.combine:
         write = replace(write, value=with_addresses(op.update))
     write = replace(write, where=with_addresses(op.where), combine=op.combine)
-    ordered = frozenset(() if op.unique else (var for var in op.vars if not is_index(var)))
+    ordered = frozenset(ordered_vars(op))
     first, row = set(op.vars[:1]), None
     for index, extent in zip(op.indices, op.base.shape, strict=True):
         if row is None and ordered & first and index.free == first and op.where.free <= first:

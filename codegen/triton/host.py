@@ -24,9 +24,9 @@ from latebind.lowering.values import Storage, Value, dense_order, dense_strides
 
 _RUNTIME = "latebind.runtime_ext.gpu"
 _DEVICE_FUNCTIONS = (
-    "all_of any_of atomic_add atomic_maximum atomic_minimum checked_index copysign failed_before floor_div fmod"
-    " greatest integer_pow least load longest maximum minimum product remainder report round_to_bfloat16"
-    " shift_left shift_right signbit size_div store trunc_div"
+    "all_of any_of atomic_add atomic_maximum atomic_minimum checked_index copysign failed_before floor_div"
+    " fmod greatest integer_pow least load longest maximum minimum product remainder report"
+    " round_to_bfloat16 shift_left shift_right signbit size_div store trunc_div"
 )
 
 
@@ -81,6 +81,7 @@ class _HostPrinter(LaunchPrinter):
         self.library_kernels: dict[str, None] = {}
         # Memory whose tensor, as the host holds it, is laid out as the value that it was made for.
         self.exact: set[Storage] = set()
+        self.outputs = {storage_of(item) for item in program.body.yielded if isinstance(item, Value)}
 
     def print(self) -> TritonProgram:
         body = self.program.body
@@ -164,7 +165,8 @@ class _HostPrinter(LaunchPrinter):
         first = storage.first
         elsewhere = [repr(str(first.device))] * (first.device != self.device)
         if storage.escapes:
-            self.learn(first.shape, "an output or an ATen operator needs its shape")
+            is_output = storage in self.outputs
+            self.learn(first.shape, f"{'an output' if is_output else 'PyTorch'} needs a tensor's shape")
             self.exact.add(storage)
             self.call(f"{self.memory(storage)} = call.tensor", [*self.layout(first), first.dtype, *elsewhere])
         else:
@@ -191,8 +193,7 @@ class _HostPrinter(LaunchPrinter):
             case ir.Allocate(storage=storage):
                 self.allocate(storage)
             case ir.Free(storage=storage):
-                self.run_waiting()
-                self.lines.append(f"del {self.memory(storage)}")
+                self.release(storage)
             case ir.Filter():
                 self.filter(op)
             case ir.Kernel():

@@ -50,7 +50,8 @@ def number_text(expr: Expr, known: Mapping[Expr, str], memory: Callable[[Value],
                     [(tight(atom), size_text(scale)) for atom, scale in terms], size_text(constant)
                 )
             case Division(position, divisor, remainder):
-                return f"numbers.{'remainder' if remainder else 'floor_div'}({text(position)}, {size_text(divisor)})"
+                function = "remainder" if remainder else "floor_div"
+                return f"numbers.{function}({text(position)}, {size_text(divisor)})"
             case Load(value):
                 return f"numbers.held_by({memory(value)})"
             case Convert(operand, target):

@@ -38,6 +38,7 @@ class LaunchPrinter:
         self.may_have_failed = False
         # Definitions and checks for the device, which one kernel runs before the next launch or read.
         self.waiting: list[Posting | ir.Check] = []
+        self._released: list[str] = []  # memory that only those still read
         # The host's names for the numbers that the device has just computed for it.
         self.received: dict[Expr, str] = {}
         self.board_length = _STAMPS + max(
@@ -114,6 +115,13 @@ class LaunchPrinter:
         steps, self.waiting = self.waiting, []
         if steps:
             self.launch("sizes", kernels.print_scalars(self, steps))
+        self.lines += [f"del {name}" for name in self._released]
+        self._released = []
+
+    def release(self, storage: Storage) -> None:
+        self._released.append(self.memory(storage))
+        if not self.waiting:
+            self.run_waiting()
 
     def learn(self, needed: Iterable[Expr | Size], reason: str) -> None:
         """Makes these known to the host, with one read at most."""
@@ -126,7 +134,7 @@ class LaunchPrinter:
         # Checks on sizes alone need no launch, now that the host is about to have the sizes.
         afterwards: list[ir.Check] = []
         while not postings and self.waiting and isinstance(last := self.waiting[-1], ir.Check):
-            if not all(map(self.is_evaluable, last.expressions)):
+            if expressions.loads(last.expressions) or not all(map(self.is_evaluable, last.expressions)):
                 break
             afterwards.insert(0, last)
             self.waiting.pop()
