@@ -76,6 +76,16 @@ def jagged_values(tensor: Tensor) -> Tensor:
     return _Unwrap.apply(tensor)
 
 
+def stored_values(tensor: Any) -> Tensor:
+    """The values themselves, without going through the dispatcher or autograd."""
+    return tensor._values
+
+
+def jagged_from_parts(values: Tensor, offsets: Tensor, lengths: Tensor | None, ragged_dim: int) -> Tensor:
+    """Runs no operator, and records nothing for autograd."""
+    return NestedTensor(values, offsets, lengths=lengths, _ragged_idx=ragged_dim)
+
+
 def _nested(values: Tensor, rows: Jagged) -> Tensor:
     # The strides are multiples of the ragged size, which has no node in the graph.
     with maybe_enable_thunkify():

@@ -30,13 +30,16 @@ PyObject* run_loaded(const Loaded& loaded, PyObject* arguments) {
   const Reference given(PySequence_Tuple(arguments));
   const Py_ssize_t given_count = PyTuple_GET_SIZE((PyObject*)given);
   if (given_count + PyTuple_GET_SIZE(loaded.constants) != program.input_count)
-    return PyErr_Format(PyExc_TypeError, "a compiled program got %zd arguments, which is not its number", given_count);
+    return PyErr_Format(PyExc_TypeError, "a compiled program got %zd arguments, which is not its number",
+                        given_count);
 
-  const Reference storage(PyBytes_FromStringAndSize(nullptr, sizeof(lb_value) * (program.input_count + program.output_count + 1)));
+  const Reference storage(PyBytes_FromStringAndSize(
+      nullptr, sizeof(lb_value) * (program.input_count + program.output_count + 1)));
   lb_value* inputs = reinterpret_cast<lb_value*>(PyBytes_AS_STRING((PyObject*)storage));
   lb_value* outputs = inputs + program.input_count;
   for (Py_ssize_t n = 0; n < program.input_count; ++n) {
-    PyObject* input = n < given_count ? PyTuple_GET_ITEM((PyObject*)given, n) : PyTuple_GET_ITEM(loaded.constants, n - given_count);
+    PyObject* input = n < given_count ? PyTuple_GET_ITEM((PyObject*)given, n)
+                                      : PyTuple_GET_ITEM(loaded.constants, n - given_count);
     from_python(input, Need(PyBytes_AS_STRING(loaded.needs)[n]), inputs[n]);
   }
 
@@ -69,14 +72,16 @@ void unload(PyObject* capsule) {
 PyObject* load(PyObject*, PyObject* arguments) {
   const char* path;
   PyObject *needs, *constants, *fallbacks;
-  if (!PyArg_ParseTuple(arguments, "ySO!O!", &path, &needs, &PyTuple_Type, &constants, &PyTuple_Type, &fallbacks))
+  if (!PyArg_ParseTuple(arguments, "ySO!O!", &path, &needs, &PyTuple_Type, &constants, &PyTuple_Type,
+                        &fallbacks))
     return nullptr;
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   auto* program = library ? static_cast<const lb_program*>(dlsym(library, "latebind_program")) : nullptr;
   if (!program) return PyErr_Format(PyExc_OSError, "cannot load a compiled program: %s", dlerror());
   if (program->abi_version != LB_ABI_VERSION || program->input_count != PyBytes_GET_SIZE(needs))
     return PyErr_Format(PyExc_OSError, "%s was not compiled for this host", path);
-  auto* loaded = new Loaded{program, program->create(), Py_NewRef(needs), Py_NewRef(constants), Py_NewRef(fallbacks)};
+  auto* loaded =
+      new Loaded{program, program->create(), Py_NewRef(needs), Py_NewRef(constants), Py_NewRef(fallbacks)};
   PyObject* capsule = PyCapsule_New(loaded, nullptr, unload);
   static PyMethodDef method{"run", run, METH_O, "Runs the program on a sequence of arguments."};
   PyObject* function = capsule ? PyCFunction_New(&method, capsule) : nullptr;
@@ -87,8 +92,8 @@ PyObject* load(PyObject*, PyObject* arguments) {
 PyObject* configure(PyObject*, PyObject* arguments) {
   const char *libtorch, *xnnpack;
   PyObject *dtypes, *allocate, *window, *thread_count;
-  if (!PyArg_ParseTuple(arguments, "O!OOOzz", &PyTuple_Type, &dtypes, &allocate, &window, &thread_count, &libtorch,
-                        &xnnpack))
+  if (!PyArg_ParseTuple(arguments, "O!OOOzz", &PyTuple_Type, &dtypes, &allocate, &window, &thread_count,
+                        &libtorch, &xnnpack))
     return nullptr;
   Py_INCREF(arguments);  // keeps all of the above
   use_torch(dtypes, allocate, window, thread_count);
@@ -97,7 +102,8 @@ PyObject* configure(PyObject*, PyObject* arguments) {
 }
 
 PyMethodDef methods[] = {
-    {"configure", configure, METH_VARARGS, "configure(dtypes, allocate, window, thread_count, libtorch, xnnpack)"},
+    {"configure", configure, METH_VARARGS,
+     "configure(dtypes, allocate, window, thread_count, libtorch, xnnpack)"},
     {"load", load, METH_VARARGS, "load(path, needs, constants, fallbacks) -> the program as a function"},
     {}};
 PyModuleDef module{PyModuleDef_HEAD_INIT, "latebind_host", nullptr, -1, methods};

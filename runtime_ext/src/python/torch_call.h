@@ -52,11 +52,14 @@ PyObject* call(PyObject* function, Arguments&&... arguments) {
   return PyObject_Vectorcall(function, listed + 1, sizeof...(arguments), nullptr);
 }
 
-PyObject* call_method(PyObject* object, PyObject* name) { return PyObject_VectorcallMethod(name, &object, 1, nullptr); }
+PyObject* call_method(PyObject* object, PyObject* name) {
+  return PyObject_VectorcallMethod(name, &object, 1, nullptr);
+}
 
 PyObject* tuple_of(const int64_t* numbers, int count) {
   Reference tuple(PyTuple_New(count));
-  for (int n = 0; n < count; ++n) PyTuple_SetItem(tuple, n, Reference(PyLong_FromLongLong(numbers[n])).release());
+  for (int n = 0; n < count; ++n)
+    PyTuple_SetItem(tuple, n, Reference(PyLong_FromLongLong(numbers[n])).release());
   return tuple.release();
 }
 
@@ -65,7 +68,8 @@ int read_numbers(PyObject* tensor, PyObject* method, int64_t* numbers) {
   PyObject* tuple = result;
   const int count = int(PyTuple_Size(tuple));
   if (count > LB_MAX_RANK) {
-    PyErr_Format(PyExc_RuntimeError, "latebind takes tensors of up to %d dimensions, not %d", LB_MAX_RANK, count);
+    PyErr_Format(PyExc_RuntimeError, "latebind takes tensors of up to %d dimensions, not %d", LB_MAX_RANK,
+                 count);
     throw PythonError{};
   }
   for (int n = 0; n < count; ++n) numbers[n] = PyLong_AsLongLong(PyTuple_GetItem(tuple, n));
@@ -151,7 +155,8 @@ struct Call : lb_host {
 
 lb_status allocate_torch_tensor(lb_host* host, lb_value* tensor) {
   return Call::with_gil(host, [&](Call& self) {
-    const Reference sizes(tuple_of(tensor->sizes, tensor->rank)), strides(tuple_of(tensor->strides, tensor->rank));
+    const Reference sizes(tuple_of(tensor->sizes, tensor->rank)),
+        strides(tuple_of(tensor->strides, tensor->rank));
     self.keep(Reference(call(python.allocate, sizes, strides, PyTuple_GetItem(python.dtypes, tensor->dtype))),
               kData, *tensor);
   });
@@ -187,7 +192,8 @@ PyObject* exception_for(lb_status status) {
 // LB_HOST_ERROR means that the exception is set already. A message may end in the middle of a character.
 PyObject* set_error(lb_status status, const char* message) {
   if (status != LB_HOST_ERROR)
-    PyErr_SetObject(exception_for(status), Reference(PyUnicode_DecodeUTF8(message, strlen(message), "replace")));
+    PyErr_SetObject(exception_for(status),
+                    Reference(PyUnicode_DecodeUTF8(message, strlen(message), "replace")));
   return nullptr;
 }
 

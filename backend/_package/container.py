@@ -1,0 +1,126 @@
+"""Reads and writes the .lbp file: a header, a manifest and blobs. docs/packages.md specifies it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+MAGIC = b"\x89LBP\r\n\x1a\n"
+FORMAT_VERSION = 1
+_ALIGNMENT = 64
+# The magic, the format version and the checksum; then the sizes of the file and of the manifest.
+_IDENTITY, _SIZES = struct.Struct("<8sII"), struct.Struct("<QQ")
+_HEADER_SIZE = _IDENTITY.size + _SIZES.size
+
+Json = dict[str, Any]
+
+
+class PackageError(RuntimeError):
+    """A file that cannot be loaded: damaged, too new, or built for another machine."""
+
+    def __init__(self, problem: object, path: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(problem if path is None else f"cannot load {os.fspath(path)}: {problem}")
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % _ALIGNMENT)
+
+
+class Blobs:
+    """The binary parts of a file that is yet to be written."""
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes | memoryview] = []
+        self.size = 0
+
+    def add(self, data: bytes | memoryview) -> Json:
+        """Returns how the manifest refers to it."""
+        place = {"offset": self.size, "size": len(data)}
+        self.pieces += [data, _padding(len(data))]
+        self.size += len(data) + len(self.pieces[-1])
+        return place
+
+
+def write(path: Path, manifest: Json, blobs: Blobs) -> None:
+    text = json.dumps(manifest, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+    # The zeros at the end are for kernels that read past the last blob.
+    body = [text, _padding(_HEADER_SIZE + len(text)), *blobs.pieces, bytes(_ALIGNMENT)]
+    checked = [_SIZES.pack(_HEADER_SIZE + sum(map(len, body)), len(text)), *body]
+    checksum = 0
+    for piece in checked:
+        checksum = zlib.crc32(piece, checksum)
+    with replacing(path) as file:
+        file.writelines([_IDENTITY.pack(MAGIC, FORMAT_VERSION, checksum), *checked])
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole, and is removed otherwise."""
+    partial = path.with_name(f".latebind-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@dataclass(frozen=True)
+class Container:
+    """A checked file. Its memory is a private copy, so nothing that happens to the file reaches it."""
+
+    memory: mmap.mmap
+    version: int
+    manifest: Json
+    blobs_start: int
+
+    def blob(self, place: Json) -> memoryview:
+        start = self.blobs_start + place["offset"]
+        return memoryview(self.memory)[start : start + place["size"]]
+
+
+def read(path: str | os.PathLike[str]) -> Container:
+    """Runs none of the file's code."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if problem := _header_problem(file.read(_HEADER_SIZE), size):
+            raise PackageError(problem, path)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        file.seek(0)
+        file.readinto(memory)
+    _, version, checksum = _IDENTITY.unpack_from(memory)
+    if zlib.crc32(memoryview(memory)[_IDENTITY.size :]) != checksum:
+        raise PackageError("it is damaged or was altered: its checksum does not match", path)
+    end = _HEADER_SIZE + _SIZES.unpack_from(memory, _IDENTITY.size)[1]
+    try:
+        manifest = json.loads(memory[_HEADER_SIZE:end])
+    except ValueError:
+        raise PackageError("its manifest is not JSON", path) from None
+    return Container(memory, version, manifest, end + len(_padding(end)))
+
+
+def _header_problem(header: bytes, size: int) -> str | None:
+    if not header or not MAGIC.startswith(header[: len(MAGIC)]):
+        return "it is not a latebind package"
+    if len(header) < _HEADER_SIZE:
+        return f"it is truncated, to {size} bytes"
+    version, expected = _IDENTITY.unpack_from(header)[1], _SIZES.unpack_from(header, _IDENTITY.size)[0]
+    if version > FORMAT_VERSION:
+        return f"it has format version {version}, newer than the {FORMAT_VERSION} that this latebind reads"
+    if version == 0:
+        return "it is damaged: its format version is 0"
+    return None if size == expected else f"it is truncated or damaged: it has {size} bytes, not {expected}"

@@ -1,0 +1,203 @@
+"""Describes a lowered program for a manifest: its signature, its calling convention and its weights."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from latebind._export.flatten import Dimension, FlatProgram, JaggedLayout, State, UserInput
+from latebind._package import literals
+from latebind._package.container import Blobs, Json
+from latebind._torch_private.programs import TreeSpec
+from latebind.codegen.cpp.syntax import ABI_DTYPES
+from latebind.lowering import ir
+from latebind.lowering.errors import CompileError
+from latebind.lowering.expr import Expr
+from latebind.lowering.values import Value
+
+_MOST_DIMENSIONS = 16  # LBP_MAX_RANK
+_SEQUENCES = {tuple: "tuple", list: "list", deque: "deque"}
+_MAPPINGS = {dict: "dict", OrderedDict: "ordered_dict", defaultdict: "dict"}
+
+
+def describe(flat: FlatProgram, program: ir.Program, argument_names: Sequence[str]) -> tuple[Json, Json]:
+    """The signature, which every host checks, and the calling convention, which Python keeps."""
+    inputs, outputs = _Inputs(flat), _Outputs(flat, program)
+    positional, keywords = flat.in_spec.children()
+    count = positional.num_children
+    names = [argument_names[n] if n < len(argument_names) else f"arg{n}" for n in range(count)]
+    arguments = [
+        {"name": name, "keyword_only": position >= count, "structure": _structure(spec, name, inputs.add)}
+        for position, (name, spec) in enumerate(
+            zip([*names, *keywords.context], [*positional.children(), *keywords.children()], strict=True)
+        )
+    ]
+    result = _structure(flat.out_spec, "output", outputs.add)
+    signature = {
+        "argument_count": len(program.body.params),
+        "dimensions": [inputs.range_of(name) for name in inputs.dimensions],
+        "inputs": inputs.described,
+        "outputs": outputs.described,
+    }
+    return signature, {"arguments": arguments, "result": result}
+
+
+def _structure(spec: TreeSpec, name: str, add_leaf: Callable[[str], Json]) -> Json:
+    if spec.is_leaf():
+        return add_leaf(name)
+    keys: Sequence[Any] = range(spec.num_children)
+    node: Json
+    if spec.type in _SEQUENCES:
+        node = {"kind": _SEQUENCES[spec.type]}
+    elif spec.type in _MAPPINGS:
+        keys = spec.context[1] if spec.type is defaultdict else spec.context
+        node = {"kind": _MAPPINGS[spec.type], "keys": literals.encode(list(keys))}
+    elif spec.type is namedtuple:
+        keys = spec.context._fields
+        node = {"kind": "namedtuple", "class": literals.qualified_name(spec.context), "keys": list(keys)}
+    else:
+        keys = _field_names(spec) or keys
+        node = {
+            "kind": "class",
+            "class": literals.qualified_name(spec.type),
+            "context": literals.encode(spec.context),
+            "keys": list(keys),
+        }
+    children = zip(keys, spec.children(), strict=True)
+    return node | {"items": [_structure(child, f"{name}.{key}", add_leaf) for key, child in children]}
+
+
+def _field_names(spec: TreeSpec) -> Sequence[str] | None:
+    """A registered class keeps them in its context, as it sees fit."""
+    nested = spec.context[:1] if isinstance(spec.context, list | tuple) else []
+    declared = (
+        [field.name for field in dataclasses.fields(spec.type)] if dataclasses.is_dataclass(spec.type) else []
+    )
+    for names in (spec.context, *nested, declared, getattr(spec.type, "__match_args__", None)):
+        fits = isinstance(names, list | tuple) and len(names) == spec.num_children
+        if fits and all(isinstance(name, str) for name in names):
+            return names
+    return None
+
+
+def _jagged(layout: JaggedLayout) -> Json:
+    return {"kind": "jagged", "ragged_dim": layout.ragged_dim, "has_lengths": layout.has_lengths}
+
+
+def _constant(value: Any) -> Json:
+    return {"kind": "constant", "value": literals.encode(value)}
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _tensor(name: str, dtype: torch.dtype, shape: list[Any]) -> Json:
+    if dtype not in ABI_DTYPES:
+        raise CompileError(
+            f"latebind cannot package {name!r}, which has dtype {_dtype_name(dtype)}.",
+            advice=f"Inputs and outputs may be {', '.join(map(_dtype_name, ABI_DTYPES))}.",
+        )
+    if len(shape) > _MOST_DIMENSIONS:
+        raise CompileError(
+            f"latebind takes up to {_MOST_DIMENSIONS} dimensions, but {name!r} has {len(shape)}."
+        )
+    return {"name": name, "dtype": _dtype_name(dtype), "shape": shape}
+
+
+class _Inputs:
+    def __init__(self, flat: FlatProgram) -> None:
+        self.flat, self.leaf = flat, -1
+        self.described: list[Json] = []
+        self.dimensions: dict[str, int] = {}
+        self.sizes: set[str] = set()  # the dimensions that some tensor has
+        self.parts: dict[int, list[tuple[int, UserInput]]] = defaultdict(list)
+        for argument, each in enumerate(flat.inputs):
+            if isinstance(each, UserInput):
+                self.parts[each.leaf].append((argument, each))
+
+    def add(self, name: str) -> Json:
+        """Takes the next leaf of the arguments."""
+        self.leaf += 1
+        layout = self.flat.jagged_inputs.get(self.leaf)
+        for argument, each in self.parts[self.leaf]:
+            if each.part == "constant":
+                return _constant(each.value)
+            self.sizes.update(size.name for size in each.shape if isinstance(size, Dimension))
+            shape = list(map(self.extent, each.shape))
+            tensor = _tensor(f"{name}.{each.part}" if layout else name, each.dtype or torch.int64, shape)
+            value = self.extent(each.value) if each.part == "integer" else None
+            self.described.append(tensor | {"value": value, "mutated": each.mutated, "argument": argument})
+        return _jagged(layout) if layout else {"kind": "value"}
+
+    def extent(self, size: int | Dimension) -> int | Json:
+        if isinstance(size, int):
+            return size
+        dimension = self.dimensions.setdefault(size.name, len(self.dimensions))
+        return {"dimension": dimension, "scale": size.scale, "offset": size.offset}
+
+    def range_of(self, name: str) -> Json:
+        low, high = self.flat.ranges.get(name, (0 if name in self.sizes else None, None))
+        return {"min": low, "max": high if high is None else min(high, 2**63 - 1)}
+
+
+class _Outputs:
+    def __init__(self, flat: FlatProgram, program: ir.Program) -> None:
+        self.flat, self.leaf = flat, -1
+        self.yielded: Iterator[Any] = iter(program.body.yielded)
+        self.described: list[Json] = []
+
+    def add(self, name: str) -> Json:
+        """Takes the next leaf of the result."""
+        self.leaf += 1
+        if layout := self.flat.jagged_outputs.get(self.leaf):
+            for part in ("values", "offsets", "lengths")[: 2 + layout.has_lengths]:
+                self.add_computed(f"{name}.{part}", next(self.yielded))
+            return _jagged(layout)
+        if not isinstance(output := next(self.yielded), Value | Expr):
+            return _constant(output)
+        self.add_computed(name, output)
+        return {"kind": "value"}
+
+    def add_computed(self, name: str, output: Value | Expr) -> None:
+        if isinstance(output, Value):
+            shape = [int(size) if size.is_Integer else None for size in output.shape]
+            self.described.append(_tensor(name, output.dtype, shape) | {"is_number": False})
+            return
+        widest = torch.float64 if output.dtype.is_floating_point else torch.int64
+        dtype = torch.bool if output.dtype == torch.bool else widest
+        self.described.append(_tensor(name, dtype, []) | {"is_number": True})
+
+
+def add_weights(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> list[Json]:
+    """Stores every argument of the program that is not the caller's. Tied weights are stored once."""
+    held = [
+        (argument, each.name, each.tensor, isinstance(each, State))
+        for argument, each in enumerate(flat.inputs)
+        if not isinstance(each, UserInput)
+    ]
+    held += [(len(flat.inputs) + n, f"constant{n}", each, False) for n, each in enumerate(program.constants)]
+    places: dict[tuple[int, int, bool], Json] = {}
+    weights = []
+    for argument, name, tensor, is_state in held:
+        if tensor.is_meta:
+            raise CompileError(f"latebind cannot package {name!r}, which is a meta tensor and has no data.")
+        data = _memory_of(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
+        key = (ctypes.addressof(data), len(data), is_state)
+        if key not in places:
+            places[key] = blobs.add(memoryview(data))
+        described = {"name": name, "dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        weights.append(described | {"state": is_state, "argument": argument, "data": places[key]})
+    return weights
+
+
+def _memory_of(tensor: torch.Tensor) -> ctypes.Array[ctypes.c_char]:
+    """Not a copy, since weights may fill most of the machine."""
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memory

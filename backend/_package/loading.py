@@ -1,0 +1,121 @@
+"""`latebind.load`: from a file to a function, through the Python host that the file carries."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import os
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from latebind._package import container
+from latebind._package.container import Container, PackageError
+from latebind._package.convention import Convention
+from latebind._torch_private.allocation import empty_strided_cpu
+from latebind._windows import window
+from latebind.runtime_ext import libraries
+
+# In the order of `lb_dtype`.
+_DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+
+
+class Package:
+    """A loaded package, called like its model. It has its own copy of the buffers that the model mutates.
+
+    `cpu_level` names the code that was chosen for this processor.
+    """
+
+    def __init__(self, file: Container) -> None:
+        self.signature, self._convention = file.manifest["signature"], Convention(file.manifest["convention"])
+        self._mutated = [n for n, each in enumerate(self.signature["inputs"]) if each["mutated"]]
+        self._direct_count = -1 if self._mutated else self._convention.direct_count
+        self._result = self._convention.result
+        self._run, self.cpu_level = _open_native(file)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == self._direct_count and not kwargs:
+            return self._result(self._run(*args))
+        return self._result(self.run_flat(*self._convention.inputs(args, kwargs)))
+
+    def run_flat(self, *inputs: Any) -> list[Any]:
+        """From the inputs of `signature` to its outputs, as the C API runs a package."""
+        outputs = self._run(*inputs)
+        for position in self._mutated:
+            torch.autograd.graph.increment_version(inputs[position])
+        return outputs
+
+    def __repr__(self) -> str:
+        return f"<latebind package ({self._convention})>"
+
+
+def load(path: str | os.PathLike[str]) -> Package:
+    """Loads a file that `latebind.package` wrote. It holds native code, so load only what you trust.
+
+    Raises `PackageError`, before any of that code runs, if it is damaged, too new or for another machine.
+    """
+    file = container.read(path)
+    try:
+        return Package(file)
+    except (RuntimeError, OSError) as error:
+        raise PackageError(error, path) from None
+
+
+def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
+    if (built_for := file.manifest["architecture"]) != platform.machine():
+        raise RuntimeError(
+            f"it was built for the {built_for} architecture, but this machine's is {platform.machine()}"
+        )
+    helpers = {
+        "dtypes": tuple(getattr(torch, name) for name in _DTYPES.split()),
+        "allocate": empty_strided_cpu,
+        "window": window,
+        "thread_count": torch.get_num_threads,
+        "libtorch": os.fsencode(libraries.blas_path() or "libtorch_cpu.so"),
+        "tensor_type": torch.Tensor,
+        "strided": torch.strided,
+        "resolve": _resolve,
+    }
+    address = ctypes.addressof(ctypes.c_char.from_buffer(file.memory))
+    return _host(bytes(file.blob(file.manifest["python_host"])))(
+        file.memory, address, len(file.memory), helpers
+    )
+
+
+@functools.cache
+def _host(code: bytes) -> Callable[..., Any]:
+    """Loads from memory, as `open_library` in the runtime does and under as unique a path."""
+    with open(os.memfd_create("latebind-host"), "wb") as file:
+        file.write(code)
+        file.flush()
+        steps = "".join(".//" if bit == "1" else "./" for bit in f"{os.fstat(file.fileno()).st_ino:b}"[::-1])
+        function = ctypes.PyDLL(f"/proc/self/fd/{steps}{file.fileno()}").latebind_open
+    function.argtypes = [ctypes.py_object, ctypes.c_void_p, ctypes.c_size_t, ctypes.py_object]
+    function.restype = ctypes.py_object
+    return function
+
+
+def _resolve(value: Any, name: str, dtype: torch.dtype | None, is_mutated: bool) -> Any:
+    """What the host calls for an argument that is not plainly an integer, or a tensor of this dtype."""
+
+    def refuse(expected: str, got: object, error: type[Exception] = ValueError) -> Exception:
+        return error(f"argument {name!r}: expected {expected}, but got {got}".replace(" torch.", " "))
+
+    if dtype is None:
+        if not hasattr(value, "__index__"):
+            raise refuse("an integer", type(value).__name__, TypeError)
+        return operator.index(value)
+    if not isinstance(value, torch.Tensor):
+        raise refuse("a tensor", type(value).__name__, TypeError)
+    if value.is_nested or value.layout != torch.strided:
+        raise refuse("a dense tensor", "a nested one" if value.is_nested else f"layout {value.layout}")
+    if not value.is_cpu:
+        raise refuse("a tensor on the CPU", f"one on {value.device}")
+    if value.dtype != dtype:
+        raise refuse(f"dtype {dtype}", value.dtype)
+    if is_mutated and (value.is_conj() or value.is_neg()):
+        raise refuse("a tensor that the model can write to", "a conjugated or negated view")
+    return value.resolve_conj().resolve_neg()

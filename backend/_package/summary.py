@@ -1,0 +1,52 @@
+"""What `latebind inspect` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from latebind._package.container import Container, Json
+
+
+def summarise(file: Container) -> str:
+    manifest = file.manifest
+    signature, weights = manifest["signature"], manifest["weights"]
+    frozen = [each for each in weights if not each["state"]]
+    stored = {each["data"]["offset"]: each["data"]["size"] for each in frozen}
+    sections: dict[str, Iterable[str]] = {
+        "format": [f"version {file.version}, written by latebind {manifest['latebind']}"],
+        "target": [f"{manifest['target']}, {manifest['architecture']}"],
+        "inputs": map(_tensor, signature["inputs"]),
+        "where": (_range(number, bounds) for number, bounds in enumerate(signature["dimensions"])),
+        "outputs": map(_tensor, signature["outputs"]),
+        "state": (_tensor(each) for each in weights if each["state"]),
+        "weights": [f"{len(frozen)} tensors, {sum(stored.values()):,} bytes"],
+        "code": (f"{each['level']}, {each['data']['size']:,} bytes" for each in manifest["code"]),
+        "libraries": (f"{each['name']}, {each['data']['size']:,} bytes" for each in manifest["libraries"]),
+    }
+    return "\n".join(
+        f"{'' if number else heading:10} {_printable(line)}"
+        for heading, lines in sections.items()
+        for number, line in enumerate(lines)
+    )
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _tensor(described: Json) -> str:
+    if described.get("value") is not None:
+        return f"{described['name']}: the integer {_extent(described['value'])}"
+    shape = "" if described.get("is_number") else f"[{', '.join(map(_extent, described['shape']))}]"
+    return f"{described['name']}: {described['dtype']}{shape}" + ", mutated" * described.get("mutated", False)
+
+
+def _extent(size: int | Json | None) -> str:
+    if not isinstance(size, dict):
+        return "?" if size is None else str(size)
+    scale, offset = size["scale"], size["offset"]
+    return f"{scale}*" * (scale != 1) + f"n{size['dimension']}" + f"{offset:+}" * (offset != 0)
+
+
+def _range(number: int, bounds: Json) -> str:
+    return " <= ".join(str(part) for part in (bounds["min"], f"n{number}", bounds["max"]) if part is not None)

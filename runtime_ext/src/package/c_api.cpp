@@ -1,0 +1,228 @@
+// The library behind latebind/package.h: the host for programs that have no Python.
+#include <fcntl.h>
+#include <sched.h>
+
+#include <algorithm>
+
+#include "latebind/package.h"
+#include "latebind/scratch_pool.h"
+#include "package/package.h"
+#include "package/thread_pool.h"
+
+using namespace lb;
+using namespace lb::package;
+
+static_assert(LBP_MAX_RANK == LB_MAX_RANK && int(LBP_COMPLEX128) == LB_COMPLEX128 && LBP_DYNAMIC == -1);
+
+namespace {
+
+thread_local ScratchPool pool;
+thread_local char last_error[2 * LB_MESSAGE_SIZE];
+
+// The whole file, read rather than mapped so that nothing can change it once it has been checked.
+class CheckedFile {
+ public:
+  explicit CheckedFile(const char* path) {
+    const Descriptor file{open(path, O_RDONLY | O_CLOEXEC)};
+    struct stat status;
+    if (file.number < 0 || fstat(file.number, &status)) fail(LB_RUNTIME_ERROR, "%s", strerror(errno));
+    size_ = status.st_size;
+    Header header{};
+    read_into(file, reinterpret_cast<char*>(&header), lesser(size_, sizeof header));
+    check_header(header, size_);
+    data_.reset(static_cast<char*>(aligned_alloc(kAlignment, ceil_div(size_, kAlignment) * kAlignment)));
+    if (!data_) fail(LB_OUT_OF_MEMORY, "cannot allocate %zu bytes", size_);
+    memcpy(data_.get(), &header, sizeof header);
+    read_into(file, data_.get() + sizeof header, size_ - sizeof header);
+    check_contents(data_.get(), size_);
+  }
+
+  Container container() const { return {data_.get(), size_}; }
+
+ private:
+  static void read_into(const Descriptor& file, char* data, size_t size) {
+    while (size) {
+      const ssize_t count = read(file.number, data, size);
+      if (count > 0) data += count, size -= count;
+      else if (count == 0) fail(LB_RUNTIME_ERROR, "it was truncated while it was read");
+      else if (errno != EINTR) fail(LB_RUNTIME_ERROR, "%s", strerror(errno));
+    }
+  }
+
+  std::unique_ptr<char, decltype(&free)> data_{nullptr, free};
+  size_t size_;
+};
+
+// Owns every tensor of a call.
+struct Results : lbp_results {
+  ~Results() {
+    for (void* block : blocks) pool.release(block);
+  }
+  std::vector<void*> blocks;
+  std::vector<lbp_tensor> described;
+};
+
+struct Call : lb_host {
+  Call(const Package& running, int32_t thread_count, Results& owner) : package(running), results(owner) {
+    threads = thread_count;
+    parallel = [](lb_host* host, int32_t count, ThreadPool::Task task, void* closure) {
+      ThreadPool::run(host->threads, count, task, closure);
+    };
+    allocate_scratch = [](lb_host*, size_t bytes) { return pool.allocate(bytes); };
+    free_scratch = [](lb_host*, void* block) { pool.release(block); };
+    allocate_tensor = [](lb_host* host, lb_value* tensor) {
+      return static_cast<Call*>(host)->allocate(*tensor);
+    };
+    release_tensor = [](lb_host* host, void* block) { static_cast<Call*>(host)->release(block); };
+    fallback = nullptr;
+    find_symbol = [](lb_host* host, const char* name) {
+      return static_cast<Call*>(host)->package.find_symbol(name);
+    };
+  }
+
+  lb_status allocate(lb_value& tensor) {
+    try {
+      results.blocks.push_back(nullptr);
+    } catch (const std::bad_alloc&) {
+      return LB_OUT_OF_MEMORY;
+    }
+    tensor.offset = 0, tensor.is_whole = true;
+    if ((tensor.data = tensor.owner = results.blocks.back() = pool.allocate(byte_count(tensor))))
+      return LB_OK;
+    results.blocks.pop_back();
+    return LB_OUT_OF_MEMORY;
+  }
+
+  void release(void* block) {
+    results.blocks.erase(std::find(results.blocks.begin(), results.blocks.end(), block));
+    pool.release(block);
+  }
+
+  const Package& package;
+  Results& results;
+};
+
+char caller;  // its address is the owner of every input
+
+void to_value(const lbp_tensor& tensor, const Input& input, lb_value& value) {
+  value.data = tensor.data, value.owner = &caller, value.offset = 0, value.is_whole = true;
+  value.dtype = tensor.dtype, value.rank = tensor.rank;
+  if (tensor.rank < 0 || tensor.rank > LBP_MAX_RANK)
+    fail(LB_VALUE_ERROR, "argument '%s': expected rank %d, but got rank %d", input.name.c_str(),
+         int(greater(input.rank(), 0)), tensor.rank);
+  std::copy_n(tensor.sizes, tensor.rank, value.sizes);
+  if (tensor.strides) std::copy_n(tensor.strides, tensor.rank, value.strides);
+  else set_contiguous_strides(value);
+  if (input.is_integer && tensor.rank == 0 && tensor.dtype == LBP_INT64) {
+    if (!tensor.data)
+      fail(LB_VALUE_ERROR, "argument '%s': expected data, but got a null pointer", input.name.c_str());
+    memcpy(&value.integer, tensor.data, sizeof value.integer);
+    value.rank = -1;
+  }
+}
+
+lbp_tensor to_tensor(lb_host* host, lb_value value) {
+  // A number is copied like a borrowed tensor. On these little-endian machines a bool is its first byte.
+  if (value.rank < 0) value.rank = 0, value.data = &value.integer, value.owner = &caller;
+  if (value.owner == &caller || !is_contiguous(value)) value = contiguous_copy(host, value);
+  lbp_tensor tensor{value.data, value.dtype, value.rank};
+  std::copy_n(value.sizes, value.rank, tensor.sizes);
+  return tensor;
+}
+
+int32_t processor_count() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+}
+
+// Turns an exception into the last error. `failure` is read afterwards, so `body` may change it.
+template <class Body>
+lbp_status guarded(const lbp_status& failure, const Body& body) {
+  try {
+    body();
+    return LBP_OK;
+  } catch (const Error& error) {
+    snprintf(last_error, sizeof last_error, "%s", error.message);
+    return error.status == LB_OUT_OF_MEMORY ? LBP_OUT_OF_MEMORY : failure;
+  } catch (const std::bad_alloc&) {
+    snprintf(last_error, sizeof last_error, "out of memory");
+    return LBP_OUT_OF_MEMORY;
+  }
+}
+
+}  // namespace
+
+struct lbp_package {
+  lbp_package(const char* path, int32_t thread_count)
+      : file(path), loaded(file.container()), threads(thread_count > 0 ? thread_count : processor_count()) {
+    const Signature& signature = loaded.instance().signature;
+    for (const Input& input : signature.inputs) {
+      inputs.push_back(
+          {input.name.c_str(), input.dtype, int32_t(greater(input.rank(), 0)), {}, input.is_mutated});
+      for (int dim = 0; dim < input.rank(); ++dim)
+        inputs.back().sizes[dim] = input.extents[dim].is_static() ? input.extents[dim].offset : LBP_DYNAMIC;
+    }
+    for (const Output& output : signature.outputs) {
+      outputs.push_back({output.name.c_str(), output.dtype, int32_t(output.sizes.size())});
+      std::copy(output.sizes.begin(), output.sizes.end(), outputs.back().sizes);
+    }
+    described = {int32_t(inputs.size()), int32_t(outputs.size()), inputs.data(), outputs.data(),
+                 loaded.level().c_str()};
+  }
+
+  CheckedFile file;
+  Package loaded;
+  int32_t threads;
+  std::vector<lbp_parameter> inputs, outputs;
+  lbp_signature described;
+};
+
+int32_t lbp_api_version(void) { return LBP_API_VERSION; }
+
+lbp_status lbp_load(const char* path, int32_t threads, lbp_package** package) {
+  if (package) *package = nullptr;
+  return guarded(LBP_BAD_PACKAGE, [&] {
+    if (!path || !package) fail(LB_VALUE_ERROR, "lbp_load got a null pointer");
+    try {
+      *package = new lbp_package(path, threads);
+    } catch (const Error& error) {
+      fail(error.status, "cannot load %.600s: %s", path, error.message);
+    }
+  });
+}
+
+const lbp_signature* lbp_describe(const lbp_package* package) {
+  return package ? &package->described : nullptr;
+}
+
+lbp_status lbp_run(lbp_package* package, const lbp_tensor* inputs, int32_t input_count,
+                   lbp_results** results) {
+  if (results) *results = nullptr;
+  lbp_status failure = LBP_BAD_INPUT;
+  return guarded(failure, [&] {
+    if (!package || !results || (input_count && !inputs)) fail(LB_VALUE_ERROR, "lbp_run got a null pointer");
+    const lbp_signature& counts = package->described;
+    if (input_count != counts.input_count)
+      fail(LB_VALUE_ERROR, "expected %d inputs, but got %d", counts.input_count, input_count);
+
+    Instance& instance = package->loaded.instance();
+    auto made = std::make_unique<Results>();
+    Call call(package->loaded, package->threads, *made);
+    const Scratch<lb_value> given(&call, input_count), outputs(&call, counts.output_count);
+    for (int32_t n = 0; n < input_count; ++n) to_value(inputs[n], instance.signature.inputs[n], given[n]);
+    instance.signature.check(given);
+
+    failure = LBP_FAILED;
+    instance.run(&call, given, outputs);
+    made->described.reserve(counts.output_count);
+    for (int32_t n = 0; n < counts.output_count; ++n) made->described.push_back(to_tensor(&call, outputs[n]));
+    made->count = counts.output_count, made->tensors = made->described.data();
+    *results = made.release();
+  });
+}
+
+void lbp_free_results(lbp_results* results) { delete static_cast<Results*>(results); }
+
+void lbp_free(lbp_package* package) { delete package; }
+
+const char* lbp_last_error(void) { return last_error; }
