@@ -8,18 +8,31 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from latebind._torch_private import lazy_namespace
+
 if TYPE_CHECKING:
     from latebind._explain import explain
+    from latebind._export.api import export
+    from latebind._package.building import package
+    from latebind._package.container import PackageError
+    from latebind._package.loading import load
     from latebind.lowering.errors import CaptureError, CompileError
 
-__all__ = ["CaptureError", "CompileError", "explain"]
+__all__ = ["CaptureError", "CompileError", "PackageError", "explain", "export", "load", "package"]
 
 # Imported on first use, so that a program pays only for the parts that it needs.
 _MODULES = {
     "CaptureError": "latebind.lowering.errors",
     "CompileError": "latebind.lowering.errors",
+    "PackageError": "latebind._package.container",
     "explain": "latebind._explain",
+    "export": "latebind._export.api",
+    "load": "latebind._package.loading",
+    "package": "latebind._package.building",
 }
+
+# torch.export.load looks up the operators that an exported program holds.
+lazy_namespace.install("latebind", "latebind._export.operators")
 
 
 def __getattr__(name: str) -> Any:

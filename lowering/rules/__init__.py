@@ -21,6 +21,7 @@ from latebind.lowering.rules import (  # noqa: F401
     pooling,
     recurrent,
     reductions,
+    regions,
     regions_of_interest,
     segments,
     selection,

@@ -1,0 +1,123 @@
+"""What export does when the traced program asks about a size, or asserts something of one."""
+
+from __future__ import annotations
+
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from latebind._export import sources
+from latebind._export.inputs import Inputs
+from latebind._export.interruptions import (
+    CONVERTED,
+    NeedsConversion,
+    Refusal,
+    current_location,
+    program_frames,
+    replayed_trace,
+)
+from latebind._export.regions import assume
+
+_COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
+
+
+class Answers:
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.world, self.graphs = inputs, inputs.world, inputs.graphs
+        self.inside_pytorch = False
+        self.notices: dict[str, None] = {}
+
+    def answer(self, question: Any) -> Any:
+        is_condition = not isinstance(question, sympy.Expr)
+        if is_condition and (known := self.world.decide(question, self.graphs.region.facts)) is not None:
+            return sympy.sympify(known)
+        frame = next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
+        if frame is not None and self._can_convert(frame):
+            raise NeedsConversion(frame)
+        if (example := self._narrow(question, is_condition)) is not None:
+            return example
+        if not self.inside_pytorch:  # where there are other ways to trace the call
+            raise self.refusal(question)
+        return None
+
+    @staticmethod
+    def _can_convert(frame: types.FrameType) -> bool:
+        if replayed_trace.get() is not None or frame.f_code.co_qualname.endswith(CONVERTED):
+            return False
+        return sources.find_definition(frame.f_code, frame.f_globals) is not None
+
+    def _narrow(self, question: Any, is_condition: bool) -> Any:
+        """The example's answer, where a hint such as Dim.AUTO leaves it to tracing to find the range."""
+        symbols = [self.inputs.symbols.get(symbol) for symbol in question.free_symbols]
+        if not all(each and each.declared.may_narrow for each in symbols):
+            return None
+        example = question.xreplace(
+            {symbol: sympy.Integer(x.example) for symbol, x in self.inputs.symbols.items()}
+        )
+        claim = (question if example else ~question) if is_condition else sympy.Eq(question, example)
+        fixes = isinstance(claim, sympy.Eq) and len(symbols) == 1 and not claim.has(sympy.Function)
+        if (fixes and not all(each and each.declared.may_fix for each in symbols)) or self._has_no_source():
+            return None
+        notice = f"the exported program needs {self._in_words(claim)} ({current_location()})"
+        assume(claim, notice)
+        # Finding that two sizes are equal is what a hint asks for, and the program's signature shows it.
+        if not (isinstance(claim, sympy.Eq) and all(side.is_Symbol for side in claim.args)):
+            self.notices[notice] = None
+        return example
+
+    def _has_no_source(self) -> bool:
+        frame = next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
+        if self.inside_pytorch or frame is None or replayed_trace.get() is not None:
+            return False
+        return not frame.f_code.co_qualname.endswith(CONVERTED)
+
+    def warn(self) -> None:
+        for notice in self.notices:
+            warnings.warn(f"latebind.export: {notice}, and raises for other inputs", stacklevel=4)
+
+    def _in_words(self, expr: Any) -> str:
+        names = {symbol: sympy.Symbol(each.description) for symbol, each in self.inputs.symbols.items()}
+        if isinstance(expr, sympy.core.relational.Relational):
+            return f"{self._in_words(expr.lhs)} {expr.rel_op} {self._in_words(expr.rhs)}"
+        return str(expr.xreplace(names))
+
+    def refusal(self, question: Any) -> Refusal:
+        if self._has_no_source():
+            problem = "cannot export a function that decides on data, because its source is not available."
+            return Refusal(problem, "Define it in a file, or use torch.cond and torch.while_loop.")
+        is_input = question.free_symbols <= self.inputs.symbols.keys()
+        need = (
+            f"`{self._in_words(question)}`, a dynamic size" if is_input else "a number that depends on data"
+        )
+        return Refusal(
+            f"cannot export this line: Python needs the value of {need}.",
+            "Branches, loops and sizes may depend on data. A tensor's rank, a dict's keys, a string and the "
+            "number of a call's results may not.\nKeep the value in a tensor, give squeeze its dimension, "
+            "or do this step after the exported call.",
+        )
+
+    def asserted(self, claim: Any, learn: Callable[[], bool]) -> bool:
+        if not self.graphs.knows(claim) or self.world.decide(claim) is not None:
+            return learn()  # a shape function's word on the sizes that it has just made
+        self.graphs.require(claim, f"the sizes must satisfy {self._in_words(claim)} ({current_location()})")
+        holds = learn()
+        for part in sympy.And.make_args(claim):
+            if isinstance(part, sympy.Eq):
+                self._identify(*sorted(part.args, key=_age))
+        return holds
+
+    def _identify(self, older: Any, newer: Any) -> None:
+        """With one name for equal sizes, nothing has to ask about them again."""
+        if not (newer.is_Symbol and newer.is_integer and older.is_integer and _age(older) < _age(newer)):
+            return
+        if older.free_symbols and (older.is_Symbol or newer not in self.inputs.symbols):
+            self.world.identify(newer, older)
+
+
+def _age(expr: Any) -> int:
+    return max(
+        (int(symbol.name.lstrip("zuf")) for symbol in expr.free_symbols if symbol.name[0] != "s"), default=-1
+    )

@@ -1,0 +1,140 @@
+"""Makes an ExportedProgram of a finished trace."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as specs
+from torch.export.graph_signature import InputKind, OutputKind
+
+from latebind._export.cleanup import prune
+from latebind._export.inputs import Inputs
+from latebind._export.operators import JAGGED_PARTS
+from latebind._export.relabelling import Relabelling
+from latebind._torch_private.programs import TreeSpec, new_program, rename
+
+_MARK = {"latebind": 1}
+_PREFIXES = {InputKind.PARAMETER: "p", InputKind.BUFFER: "b", InputKind.CONSTANT_TENSOR: "c"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A tensor of the model's own."""
+
+    name: str
+    kind: InputKind
+    tensor: Tensor
+    persistent: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    example: tuple[tuple[Any, ...], dict[str, Any]]
+    in_spec: TreeSpec
+    argument_names: list[str]
+
+
+def is_ours(program: ExportedProgram) -> bool:
+    return (program.graph_module.meta.get("custom") or {}).items() >= _MARK.items()
+
+
+def held_tensors(model: Any) -> list[Held]:
+    if not isinstance(model, torch.nn.Module):
+        return []
+    saved = model.state_dict(keep_vars=True)
+    return [
+        *(Held(name, InputKind.PARAMETER, tensor) for name, tensor in model.named_parameters()),
+        *(Held(name, InputKind.BUFFER, tensor, name in saved) for name, tensor in model.named_buffers()),
+    ]
+
+
+def assemble(
+    inputs: Inputs, held: Sequence[Held], convention: Convention, out_spec: TreeSpec
+) -> ExportedProgram:
+    graph = inputs.graphs.root.graph
+    prune(graph)
+    lifted = _lift(inputs, held)
+    for node in reversed([*lifted, *inputs.placeholders]):
+        if node is not (first := next(iter(graph.nodes))):
+            first.prepend(node)
+    labels = Relabelling(inputs)
+    module = _module(graph, labels, itertools.count())
+    module.meta["custom"] = dict(_MARK)
+    for node in inputs.placeholders:
+        if not any(user.target is JAGGED_PARTS for user in node.users):
+            for size in getattr(node.meta["val"], "shape", ()):
+                labels.declare(size)
+    input_specs = [
+        specs.InputSpec(
+            each.kind, _argument(node), each.name, each.persistent if each.kind is InputKind.BUFFER else None
+        )
+        for node, each in lifted.items()
+    ]
+    input_specs += [
+        specs.InputSpec(InputKind.USER_INPUT, _argument(node), None) for node in inputs.placeholders
+    ]
+    results: Any = graph.output_node().args[0]
+    output_specs = [specs.OutputSpec(OutputKind.USER_OUTPUT, _argument(result), None) for result in results]
+    state, constants = (
+        {x.name: x.tensor for x in lifted.values() if x.persistent is kept} for kept in (True, False)
+    )
+    call = ModuleCallSignature([], [], convention.in_spec, out_spec, convention.argument_names)
+    signature = specs.ExportGraphSignature(input_specs, output_specs)
+    return new_program(
+        module, signature, (state, constants), labels.ranges, [ModuleCallEntry("", call)], convention.example
+    )
+
+
+def _lift(inputs: Inputs, held: Sequence[Held]) -> dict[fx.Node, Held]:
+    """Names the placeholders of the model's tensors, in the order that a signature requires."""
+    recorder = inputs.recorder
+    by_identity = {id(each.tensor): each for each in held}
+    lifted = {}
+    for number, (node, tensor) in enumerate(recorder.held.items()):
+        each = by_identity.get(id(tensor))
+        if each is None and not node.users:
+            node.graph.erase_node(node)
+            continue
+        each = each or Held(
+            f"constant_{number}", InputKind.CONSTANT_TENSOR, tensor.detach(), persistent=False
+        )
+        if recorder.inputs[node].was_written:  # so that running the program leaves the model as it is
+            kind = InputKind.BUFFER
+            each = dataclasses.replace(each, kind=kind, tensor=tensor.detach().clone())
+        rename(node, re.sub(r"\W", "_", f"{_PREFIXES[each.kind]}_{each.name}").lower())
+        node.target = node.name
+        lifted[node] = each
+    return dict(sorted(lifted.items(), key=lambda pair: list(_PREFIXES).index(pair[1].kind)))
+
+
+def _module(graph: fx.Graph, labels: Relabelling, numbers: Any) -> fx.GraphModule:
+    subgraphs = {}
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            node.target = f"region_{next(numbers)}"
+            rename(node, node.target)
+            subgraphs[node.target] = _module(node.meta.pop("graph"), labels, numbers)
+        elif "val" in node.meta:
+            node.meta["val"] = labels.value(node.meta["val"])
+    return fx.GraphModule(subgraphs, graph)
+
+
+def _argument(node: Any) -> Any:
+    if not isinstance(node, fx.Node):
+        return specs.ConstantArgument("", node)
+    value = node.meta["val"]
+    kinds = {
+        Tensor: specs.TensorArgument,
+        torch.SymInt: specs.SymIntArgument,
+        torch.SymFloat: specs.SymFloatArgument,
+        torch.SymBool: specs.SymBoolArgument,
+    }
+    kind = next((argument for each, argument in kinds.items() if isinstance(value, each)), None)
+    return kind(node.name) if kind else specs.ConstantArgument(node.name, value)

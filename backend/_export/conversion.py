@@ -1,0 +1,108 @@
+"""Compiles rewritten functions, and puts them in the originals' place while a trace runs."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import contextlib
+import copy
+import gc
+import itertools
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from latebind._export import rewriting, runtime, sources, syntax
+from latebind._export.interruptions import CONVERTED, NeedsConversion
+from latebind.lowering.errors import CaptureError
+
+Code = types.CodeType
+
+
+def _nested_codes(code: Code) -> Iterator[Code]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, Code):
+            yield from _nested_codes(constant)
+
+
+class Conversions:
+    """The functions that one export has had to convert so far."""
+
+    def __init__(self) -> None:
+        self._converted: dict[tuple[str, Code], Code] = {}
+        # What `installed` made of a code object, back to the original.
+        self._originals: dict[int, tuple[Code, Code]] = {}
+
+    def add(self, request: NeedsConversion) -> None:
+        code = self._originals.get(id(request.code), (request.code,))[0]
+        definition = sources.find_definition(code, request.globals)
+        if definition is None or (code.co_filename, code) in self._converted:
+            raise CaptureError(
+                f"cannot export `{code.co_name}`: it decides on data, and its source is not available.",
+                request.location,
+                "Define it in a file, or use torch.cond and torch.while_loop.",
+            )
+        self._converted[code.co_filename, code] = _compile(rewriting.rewrite(copy.deepcopy(definition)), code)
+
+    def _replacement(self, code: Code) -> Code:
+        if converted := self._converted.get((code.co_filename, code)):
+            return converted
+        # A nested function is made anew from a constant of the one around it.
+        constants = tuple(self._replacement(x) if isinstance(x, Code) else x for x in code.co_consts)
+        if all(new is old for new, old in zip(constants, code.co_consts, strict=True)):
+            return code
+        changed = code.replace(co_consts=constants)
+        self._originals[id(changed)] = code, changed
+        return changed
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Every reference to a function sees its converted code, which other threads can run as well."""
+        files = {file for file, _ in self._converted}
+        objects = gc.get_objects() if files else ()
+        functions = [x for x in objects if type(x) is types.FunctionType and x.__code__.co_filename in files]
+        originals = [(function, function.__code__) for function in functions]
+        del objects
+        try:
+            for function, code in originals:
+                function.__code__ = self._replacement(code)
+            yield
+        finally:
+            for function, code in originals:
+                function.__code__ = code
+
+
+def _compile(definition: Any, original: Code) -> Code:
+    """Compiles inside scopes that give the same free variables and the same private names as the original's."""
+    scopes = original.co_qualname.split(".")
+    classes = [name for name, inner in itertools.pairwise(scopes) if "<" not in name and inner != "<locals>"]
+    owner = classes[-1] if classes else "_"
+    free = [name for name in original.co_freevars if name != "__class__"]
+    definition.args.defaults, definition.args.kw_defaults = [], [None] * len(definition.args.kwonlyargs)
+    if isinstance(definition, ast.Lambda):
+        definition = ast.copy_location(ast.Expr(definition), definition)
+    else:
+        definition.decorator_list = []
+    declaration = "pass" if owner in free else f"global {owner}"
+    text = f"def outer({', '.join(free)}):\n {declaration}\n class {owner}:\n  DEFINITION"
+    module = ast.fix_missing_locations(
+        ast.Module(syntax.statements(text, definition, DEFINITION=[definition]), [])
+    )
+    with warnings.catch_warnings(action="ignore"):
+        flags = __future__.annotations.compiler_flag
+        compiled = compile(module, original.co_filename, "exec", flags=flags, dont_inherit=True)
+    _, _, _, code, *_ = _nested_codes(compiled)
+    return _finish(code, original.co_name)
+
+
+def _finish(code: Code, name: str) -> Code:
+    """Links the runtime in, and names each block after its function, as errors show it."""
+    if not code.co_name.startswith((rewriting.BLOCK_PREFIX, "<")):
+        name = code.co_name
+    constants = [
+        _finish(x, name) if isinstance(x, Code) else runtime if x == rewriting.RUNTIME else x
+        for x in code.co_consts
+    ]
+    return code.replace(co_consts=tuple(constants), co_name=name, co_qualname=f"{name}{CONVERTED}")

@@ -1,0 +1,183 @@
+"""An ExportedProgram as a graph over dense tensors that lowering accepts, with its calling convention."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from latebind._export import operators
+from latebind._export.assembly import is_ours
+from latebind._export.foreign import export_again
+from latebind._torch_private.programs import TreeSpec, size_ranges
+
+aten = torch.ops.aten
+Part = Literal["tensor", "values", "offsets", "lengths", "integer", "constant"]
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """The size `scale * n + offset`, where `n` is the same wherever `name` appears."""
+
+    name: str
+    scale: int = 1
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class UserInput:
+    """A leaf of the call's arguments, or one part of a jagged leaf."""
+
+    name: str
+    leaf: int  # its position among the leaves of `in_spec`
+    part: Part
+    dtype: torch.dtype | None = None
+    shape: tuple[int | Dimension, ...] = ()
+    value: Any = None  # what a "constant" must equal; the Dimension of an "integer"
+    mutated: bool = False
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter, a buffer or a constant that no call changes."""
+
+    name: str
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class State:
+    """A buffer that calls mutate, with its first value."""
+
+    name: str
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class JaggedLayout:
+    """A jagged leaf stands in the graph as values, offsets and, if its rows leave holes, lengths."""
+
+    ragged_dim: int
+    has_lengths: bool
+
+
+@dataclass(frozen=True)
+class FlatProgram:
+    """`lower_graph(graph, constant_inputs)` compiles it.
+
+    The graph takes contiguous tensors, and trusts its caller to have checked each `UserInput`'s dtype,
+    shape and value, and `ranges`. It ends by copying into the inputs that it mutates. It returns the
+    leaves of `out_spec` in order: tensors, numbers and constants such as None.
+    """
+
+    graph: fx.GraphModule
+    inputs: list[UserInput | Weight | State]  # one for each placeholder
+    ranges: dict[str, tuple[int, int | None]]  # by Dimension.name; both ends are included
+    in_spec: TreeSpec  # of (args, kwargs)
+    out_spec: TreeSpec
+    jagged_inputs: dict[int, JaggedLayout]  # by leaf
+    jagged_outputs: dict[int, JaggedLayout]
+
+    @property
+    def constant_inputs(self) -> list[int]:
+        return [position for position, each in enumerate(self.inputs) if isinstance(each, Weight)]
+
+
+def flatten_program(program: ExportedProgram) -> FlatProgram:
+    """Takes a program from `latebind.export`, or from `torch.export`, which is traced again first."""
+    if not is_ours(program):
+        program = export_again(program)
+    module = _copy_with_views(program.graph_module)
+    graph = module.graph
+    mutated = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
+    inputs: list[UserInput | Weight | State] = []
+    jagged_inputs, leaf = {}, 0
+    for node, spec in zip(
+        graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    ):
+        if spec.kind is not InputKind.USER_INPUT:
+            if node.users:
+                kind = State if node in mutated else Weight
+                inputs.append(kind(str(spec.target), tensors[spec.target].detach().contiguous()))
+            else:
+                graph.erase_node(node)
+            continue
+        if split := next((user for user in node.users if user.target is operators.JAGGED_PARTS), None):
+            parts = _take_parts_as_inputs(node, split)
+            jagged_inputs[leaf] = JaggedLayout(split.args[1], len(parts) == 3)
+            inputs += [_describe(part, node.name, leaf, name, part in mutated) for name, part in parts]
+            graph.erase_node(split)
+            graph.erase_node(node)
+        else:
+            inputs.append(_describe(node, node.name, leaf, "tensor", node in mutated))
+        leaf += 1
+    jagged_outputs = _return_parts(graph)
+    module.recompile()
+    sizes = [size for each in inputs if isinstance(each, UserInput) for size in (*each.shape, each.value)]
+    names = {size.name for size in sizes if isinstance(size, Dimension)}
+    ranges = {name: bounds for name, bounds in size_ranges(program).items() if name in names}
+    in_spec, out_spec = program.call_spec
+    return FlatProgram(module, inputs, ranges, in_spec, out_spec, jagged_inputs, jagged_outputs)
+
+
+def _copy_with_views(module: fx.GraphModule) -> fx.GraphModule:
+    """A program reshapes, since it may be given any strides. To lowering, every reshape is a view."""
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        if node.target is aten.reshape.default:
+            node.target = aten.view.default
+    names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+    return fx.GraphModule({name: _copy_with_views(getattr(module, name)) for name in names}, graph)
+
+
+def _take_parts_as_inputs(node: fx.Node, split: Any) -> list[tuple[Part, fx.Node]]:
+    names: tuple[Part, ...] = ("values", "offsets", "lengths")
+    parts = []
+    with node.graph.inserting_before(node):
+        for name, value in zip(names, split.meta["val"], strict=False):
+            parts.append((name, node.graph.placeholder(f"{node.name}_{name}")))
+            parts[-1][1].meta["val"] = value
+    for user in list(split.users):
+        assert user.target is operator.getitem
+        user.replace_all_uses_with(parts[user.args[1]][1])
+        node.graph.erase_node(user)
+    return parts
+
+
+def _return_parts(graph: fx.Graph) -> dict[int, JaggedLayout]:
+    output: Any = graph.output_node()
+    layouts, results = {}, []
+    for leaf, result in enumerate(output.args[0]):
+        if getattr(result, "target", None) is operators.JAGGED:
+            values, offsets, lengths, ragged_dim = result.args[:4]
+            layouts[leaf] = JaggedLayout(ragged_dim, lengths is not None)
+            results += [values, offsets] if lengths is None else [values, offsets, lengths]
+        else:
+            results.append(result)
+    output.args = (tuple(results),)
+    for node in graph.find_nodes(op="call_function", target=operators.JAGGED):
+        graph.erase_node(node)
+    return layouts
+
+
+def _describe(node: fx.Node, name: str, leaf: int, part: Part, mutated: bool) -> UserInput:
+    value = node.meta["val"]
+    if isinstance(value, Tensor):
+        return UserInput(name, leaf, part, value.dtype, tuple(map(_dimension, value.shape)), None, mutated)
+    if isinstance(value, torch.SymInt):
+        return UserInput(name, leaf, "integer", value=_dimension(value))
+    return UserInput(name, leaf, "constant", value=value)
+
+
+def _dimension(size: Any) -> int | Dimension:
+    if isinstance(size, int) or size.node.expr.is_number:
+        return int(size)
+    (symbol,) = size.node.expr.free_symbols
+    return Dimension(symbol.name, int(size.node.expr.coeff(symbol)), int(size.node.expr.subs(symbol, 0)))

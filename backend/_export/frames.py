@@ -1,0 +1,262 @@
+"""One call of a converted function: its variables, and how it is leaving the current block."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from latebind._export import regions
+from latebind._export.heap import Globals
+from latebind._export.interruptions import Refusal
+from latebind._export.regions import Block, decide
+from latebind._export.sequences import Counted, as_counted, has_late_length
+from latebind._export.state import Cell
+from latebind._export.templates import identity
+from latebind._export.values import Missing, Partial
+from latebind._export.variables import is_none, negation, read, truth
+
+Body = Callable[[Any], None]
+# A loop of known length that breaks on data stays a loop if more steps than this remain.
+_MOST_UNROLLED_STEPS = 4
+_MOST_GUARDED_STEPS = 2000
+
+
+def _nothing() -> None:
+    return None
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)))
+
+
+class Frame:
+    def __init__(self, own: Any = _nothing, shared: Any = _nothing) -> None:
+        """Takes closures over the function's variables, and over those that it shares with an outer one."""
+        caller = sys._getframe(1)
+        self._code, self._globals = caller.f_code, caller.f_globals
+        self._own, self._shared = list(own.__closure__ or ()), shared.__closure__ or ()
+        # Whether the rest of the block is skipped, whether the loop ends, and whether the function does.
+        self._flags = self._leaving, self._broke, self._returned = [types.CellType(False) for _ in range(3)]
+        self._result = types.CellType(Missing.IGNORED)
+
+    # What regions save and join
+
+    def cells(self) -> Sequence[Cell]:
+        return [*self._flags, self._result, *self._own]
+
+    def roots(self) -> Sequence[Any]:
+        return [*self._shared, Globals(self._globals, sorted(_names_in(self._code) & self._globals.keys()))]
+
+    def ignored(self) -> Collection[int]:
+        return set(map(id, self._own)) if self._returned.cell_contents is True else ()
+
+    @contextlib.contextmanager
+    def _variable(self, value: Any) -> Iterator[Cell]:
+        self._own.append(cell := types.CellType(value))
+        del value
+        try:
+            yield cell
+        finally:
+            self._own.pop()
+
+    # Exits
+
+    def _set_flags(self, value: Any, count: int = 3) -> None:
+        for flag in self._flags[:count]:
+            flag.cell_contents = value
+
+    def continue_(self) -> None:
+        self._set_flags(True, 1)
+
+    def break_(self) -> None:
+        self._set_flags(True, 2)
+
+    def return_(self, value: Any) -> None:
+        self._set_flags(True)
+        self._result.cell_contents = value
+
+    def finish(self) -> Any:
+        result, self._result.cell_contents = self._result.cell_contents, None
+        return read(result, f"the result of `{self._code.co_name}`")
+
+    def unless_leaving(self, block: Block) -> None:
+        self._unless(self._leaving, block)
+
+    def _unless(self, flag: Cell, block: Block) -> None:
+        skipped = flag.cell_contents
+
+        def skip() -> None:
+            for each in self._flags:
+                if identity(each.cell_contents) == identity(skipped):
+                    each.cell_contents = True
+
+        def go_on() -> None:
+            self._start_block()
+            block()
+
+        regions.branch(self, skipped, skip, go_on)
+
+    def _start_block(self) -> None:
+        self._set_flags(False)
+        self._result.cell_contents = Missing.IGNORED
+
+    # Branches
+
+    def branch(self, condition: Any, then: Block, otherwise: Block) -> None:
+        regions.branch(self, condition, then, otherwise)
+
+    def choose(self, condition: Any, then: Block, otherwise: Block) -> Any:
+        result = regions.branch(self, condition, then, otherwise)
+        return result if isinstance(result, Partial) else read(result, "this expression")
+
+    def both(self, first: Any, second: Block) -> Any:
+        condition = truth(first)
+        return self.choose(condition, second, lambda: False if isinstance(first, torch.SymBool) else first)
+
+    def either(self, first: Any, second: Block) -> Any:
+        condition = truth(first)
+        return self.choose(condition, lambda: True if isinstance(first, torch.SymBool) else first, second)
+
+    def variable_truth(self, value: Any, name: str) -> Any:
+        return self.both(negation(is_none(value, name)), lambda: truth(read(value, name)))
+
+    # Loops
+
+    def _goes_on(self, test: Block) -> Any:
+        return truth(self.both(negation(self._broke.cell_contents), test))
+
+    def _step(self, body: Callable[[], None]) -> None:
+        self._start_block()
+        body()
+        self._leaving.cell_contents = self._broke.cell_contents
+
+    def _end_loop(self, otherwise: Block) -> None:
+        broke = self._broke.cell_contents
+        self._set_flags(self._returned.cell_contents, 2)
+        if len(otherwise.__code__.co_names) or otherwise.__code__.co_freevars:  # not an empty block
+            regions.branch(self, broke, _nothing, lambda: (self._start_block(), otherwise())[1])
+
+    def repeat(self, test: Block, body: Block, otherwise: Block) -> None:
+        """`while`: steps are unrolled for as long as the test has an answer."""
+
+        def step() -> Any:
+            self._step(body)
+            return self._goes_on(test)
+
+        with self._own_flags():
+            condition = truth(test())
+            while condition is True:
+                condition = step()
+            if condition is not False:
+                regions.loop(self, condition, step)
+            self._end_loop(otherwise)
+
+    @contextlib.contextmanager
+    def _own_flags(self) -> Iterator[None]:
+        """A loop in a `finally` block runs while the function may already be leaving."""
+        cells = [*self._flags, self._result]
+        pending = [cell.cell_contents for cell in cells]
+        yield
+        if pending[0] is not False:
+            for cell, value in zip(cells, pending, strict=True):
+                cell.cell_contents = value
+
+    def iterate(self, items: Any, body: Body, otherwise: Block = _nothing) -> None:
+        counted = as_counted(items)
+        with self._own_flags():
+            if counted is not None and has_late_length(counted):
+                self._count(counted, 0, body)
+            else:
+                self._unroll(items, counted, body)
+            self._end_loop(otherwise)
+
+    def _unroll(self, items: Any, counted: Counted | None, body: Body) -> None:
+        guarded = 0
+        self._start_block()
+        for position, item in enumerate(items):
+            if guarded == 1 and counted is not None and self._stays_a_loop(counted, position, body):
+                return
+            self._unless(self._broke, lambda: self._step(lambda: body(item)))  # noqa: B023
+            broke = decide(self._broke.cell_contents)
+            if broke is True:
+                return
+            guarded += broke is not False
+            if guarded > _MOST_GUARDED_STEPS:
+                raise Refusal(
+                    "cannot export a loop over a very long iterator that breaks on data.", "Use `while`."
+                )
+
+    def _stays_a_loop(self, counted: Counted, start: int, body: Body) -> bool:
+        if counted.length is not None and counted.length - start <= _MOST_UNROLLED_STEPS:
+            return False
+        try:
+            self._count(counted, start, body)
+        except Refusal as refusal:  # The body may need its position as a Python int.
+            if counted.length is None:
+                raise
+            refusal.dismiss()
+            return False
+        return True
+
+    def _count(self, counted: Counted, start: int, body: Body) -> None:
+        def has_more() -> Any:
+            return counted.length is None or truth(position.cell_contents < counted.length)
+
+        def step() -> Any:
+            index = position.cell_contents
+            regions.suppose(index >= start)
+            regions.suppose(counted.length is None or index < counted.length)
+            self._step(lambda: body(counted.item(index)))
+            position.cell_contents = index + 1
+            return self._goes_on(has_more)
+
+        with self._variable(start) as position:
+            if (condition := self._goes_on(has_more)) is not False:
+                regions.loop(self, condition, step)
+
+    # Comprehensions. `each(item)` gives two functions: whether to keep the item, and what to make of it.
+
+    def collect(self, items: Any, each: Callable[[Any], tuple[Block, Block]]) -> list[Any]:
+        def add(item: Any) -> None:
+            test, value = each(item)
+            inner.branch(test(), lambda: append(value()), _nothing)
+
+        def append(value: Any) -> None:
+            read(collected.cell_contents, "this list").append(read(value, "this list's item"))
+
+        inner = Frame()
+        inner._shared = (*self._shared, *self._own)
+        with inner._variable([]) as collected:
+            inner.iterate(items, add)
+            return read(collected.cell_contents, "this list")
+
+    def generate(self, items: Any, each: Callable[[Any], tuple[Block, Block]]) -> Any:
+        if has_late_length(items):
+            return self.collect(items, each)
+        return Generated(self, iter(items), each)
+
+
+class Generated:
+    """A generator expression. Functions that take all of it collect it, so that it may filter on data."""
+
+    def __init__(
+        self, frame: Frame, items: Iterator[Any], each: Callable[[Any], tuple[Block, Block]]
+    ) -> None:
+        self.frame, self.items, self.each = frame, items, each
+
+    def __iter__(self) -> Generated:
+        return self
+
+    def __next__(self) -> Any:
+        while True:
+            test, value = self.each(next(self.items))
+            if test():
+                return value()
+
+    def collected(self) -> list[Any]:
+        return self.frame.collect(self.items, self.each)

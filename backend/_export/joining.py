@@ -1,0 +1,205 @@
+"""Finds the template that covers the values that a variable has on several paths."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latebind._export.interruptions import current_location
+from latebind._export.recorder import Recorder
+from latebind._export.templates import (
+    Container,
+    Growing,
+    Hole,
+    Optional,
+    Same,
+    Slot,
+    Template,
+    Varying,
+    identity,
+    split_partial,
+    take_apart,
+)
+from latebind._export.values import Conflict, GrowingList, Missing, Partial
+from latebind._torch_private.fake_tensors import formula
+from latebind._torch_private.jagged import is_jagged
+
+_CPU = torch.device("cpu")
+# From the narrowest to the widest.
+_NUMBERS: dict[torch.dtype, Any] = {
+    torch.bool: bool | torch.SymBool,
+    torch.int64: int | torch.SymInt,
+    torch.float64: float | torch.SymFloat,
+}
+_SAME_KIND = "Give it the same type, dtype and number of dimensions on every path."
+
+
+class Mismatch(Exception):
+    def __init__(self, values: Sequence[Any], advice: str = _SAME_KIND) -> None:
+        self.difference, self.advice = " or ".join(dict.fromkeys(map(_describe, values))), advice
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dim()}-d {str(value.dtype).removeprefix('torch.')} tensor"
+    if isinstance(value, GrowingList):
+        return "a list whose length depends on data"
+    if isinstance(value, list | tuple | dict | set):
+        return f"a {type(value).__name__} of {len(value)}"
+    return repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
+
+
+def _number_dtype(value: Any) -> torch.dtype | None:
+    return next((dtype for dtype, kinds in _NUMBERS.items() if isinstance(value, kinds)), None)
+
+
+def _widest(numbers: Sequence[Any]) -> torch.dtype:
+    return max((dtype for dtype in map(_number_dtype, numbers) if dtype), key=list(_NUMBERS).index)
+
+
+class Joiner:
+    """Each method takes one value for each path. Values that agree on every path share a slot."""
+
+    def __init__(self, recorder: Recorder, existing: Collection[int]) -> None:
+        """`existing` holds the ids of the containers whose contents are joined in place."""
+        self.recorder, self.existing = recorder, existing
+        self.slots: list[Slot] = []
+        self._slot_numbers: dict[Any, int] = {}
+        self._sizes: dict[Any, Varying] = {}
+
+    def variable(self, values: Sequence[Any]) -> Template:
+        """Unlike an item of a container, a variable may be absent on some paths, or of no use on any."""
+        if conflict := next((value for value in values if isinstance(value, Conflict)), None):
+            return Same(conflict, conflict)
+        try:
+            present = [value for value in values if value is not Missing.IGNORED]
+            if len(set(map(identity, present))) == 1 and self._is_usable(present[0]):
+                return Same(identity(present[0]), present[0])
+            for absent in (Missing.UNBOUND, None):
+                if any(x is absent or (isinstance(x, Partial) and x.otherwise is absent) for x in values):
+                    inner, flags = zip(*(split_partial(value, absent) for value in values), strict=True)
+                    return Optional(self.variable(inner), self.join(flags), absent)
+            return self.join(values)
+        except Mismatch as mismatch:
+            conflict = Conflict(mismatch.difference, mismatch.advice, current_location())
+            return Same(conflict, conflict)
+
+    def join(self, values: Sequence[Any]) -> Template:
+        present = [value for value in values if value is not Missing.IGNORED]
+        first = present[0] if present else Missing.IGNORED
+        if len(set(map(identity, present))) <= 1 and self._is_usable(first):
+            return Same(identity(first), first)
+        if all(_number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in present):
+            return self._hole(values, present)
+        parts = [None if value is Missing.IGNORED else take_apart(value) for value in values]
+        forms = [
+            part and part[0]
+            for part, value in zip(parts, values, strict=True)
+            if value is not Missing.IGNORED
+        ]
+        if forms[0] is not None and all(form == forms[0] for form in forms):
+            count = len(next(filter(None, parts))[1])
+            columns = [[part[1][n] if part else Missing.IGNORED for part in parts] for n in range(count)]
+            return Container(tuple(map(self.join, columns)), first)
+        if all(type(value) in (list, GrowingList) for value in present):
+            return self._growing(present)
+        raise Mismatch(present)
+
+    def _is_usable(self, value: Any, seen: frozenset[int] = frozenset()) -> bool:
+        """Whether the value means something outside the regions that have just been traced."""
+        if id(value) in self.existing or id(value) in seen:
+            return True
+        if isinstance(value, GrowingList):
+            inside = [value.head, value.length, *value.tail]
+        elif not isinstance(value, Tensor) and (parts := take_apart(value)):
+            inside = parts[1]
+        else:
+            return self.recorder.is_in_scope(value)
+        return all(self._is_usable(item, seen | {id(value)}) for item in inside)
+
+    def _hole(self, values: Sequence[Any], present: Sequence[Any]) -> Hole:
+        key = tuple(map(identity, values))
+        tensors = [value for value in present if isinstance(value, Tensor)]
+        if not tensors:
+            return self._add(key, Slot(_widest(present), _CPU, ()), is_number=True)
+        like = tensors[0]
+        if any((x.dim(), x.dtype, x.device) != (like.dim(), like.dtype, like.device) for x in tensors):
+            raise Mismatch(present)
+        if len(tensors) < len(present) and (like.dim() or not torch.can_cast(_widest(present), like.dtype)):
+            raise Mismatch(
+                present, "Start from a tensor, such as `torch.zeros_like(x)`, instead of a number."
+            )
+        sizes = [
+            [x.shape[dim] if isinstance(x, Tensor) else None for x in values] for dim in range(like.dim())
+        ]
+        return self._add(key, Slot(like.dtype, like.device, tuple(map(self._size, sizes))))
+
+    def _size(self, sizes: Sequence[Any]) -> Any:
+        key = tuple(None if size is None else formula(size) for size in sizes)
+        distinct = set(key) - {None}
+        if len(distinct) == 1 and self.recorder.graphs.knows(only := distinct.pop()):
+            return only
+        return self._varying(key)
+
+    def _varying(self, key: Any) -> Varying:
+        return self._sizes.setdefault(key, Varying(len(self._sizes)))
+
+    def _add(self, key: Any, slot: Slot, is_number: bool = False) -> Hole:
+        if key not in self._slot_numbers:
+            self._slot_numbers[key] = len(self.slots)
+            self.slots.append(slot)
+        return Hole(self._slot_numbers[key], slot.dtype, slot.device, is_number)
+
+    def _growing(self, lists: Sequence[list[Any]]) -> Growing:
+        grown = [each for each in lists if isinstance(each, GrowingList)]
+        items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
+        advice = (
+            "A list whose length depends on data can hold numbers, or tensors of one dtype whose sizes "
+            "differ in at most one dimension. Return such values, and build other objects after the call."
+        )
+        if not all(_number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in items):
+            raise Mismatch(lists, advice)
+        kinds = {(each.of_numbers, each.head.dtype, each.head.device) for each in grown}
+        kinds |= {
+            (False, x.dtype, x.device) if isinstance(x, Tensor) else (True, _widest([x]), _CPU) for x in items
+        }
+        shapes = [[formula(size) for size in getattr(item, "shape", ())] for item in items]
+        for each in grown:
+            shape = [None if dim == each.axis else formula(size) for dim, size in enumerate(each.head.shape)]
+            shapes.append(shape[1:] if each.axis is None else shape)
+        if len(kinds) > 1 or len(set(map(len, shapes))) > 1:
+            raise Mismatch(lists, advice)
+        uneven = [
+            dim
+            for dim, sizes in enumerate(zip(*shapes, strict=True))
+            if len(set(sizes)) > 1 or sizes[0] is None or not self.recorder.graphs.knows(sizes[0])
+        ]
+        if len(uneven) > 1:
+            raise Mismatch(lists, advice)
+        (of_numbers, dtype, device), axis = kinds.pop(), next(iter(uneven), None)
+        lengths = tuple(
+            identity(each.size() if isinstance(each, GrowingList) else len(each)) for each in lists
+        )
+        # Lists that grow in step keep equal sizes.
+        extents = lengths if axis is None else tuple(self._extent(each, axis) for each in lists)
+        varying = self._varying(("list", *extents))
+        shape = (
+            [varying, *shapes[0]] if axis is None else [*shapes[0][:axis], varying, *shapes[0][axis + 1 :]]
+        )
+        empty = tuple(
+            0 if dim == axis else self.recorder.world.number(size) for dim, size in enumerate(shapes[0])
+        )
+        head = self._add(("list", *map(id, lists)), Slot(dtype, device, tuple(shape)))
+        return Growing(head, self._add(lengths, Slot(torch.int64, _CPU, ()), True), axis, of_numbers, empty)
+
+    @staticmethod
+    def _extent(items: list[Any], axis: int) -> Any:
+        if not isinstance(items, GrowingList):
+            return sum(formula(item.shape[axis]) for item in items)
+        head = (
+            items.head.shape[0] * items.head.shape[axis + 1] if items.axis is None else items.head.shape[axis]
+        )
+        return formula(head) + Joiner._extent(items.tail, axis)

@@ -1,0 +1,166 @@
+"""Sees each call of PyTorch's API first, and does what Dynamo does before it consults the forms."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from latebind._export import custom_operators, structured
+from latebind._export.answers import Answers
+from latebind._export.interruptions import Refusal
+from latebind._export.values import GrowingList
+from latebind._torch_private import builtins, schemas
+from latebind._torch_private.fake_tensors import SYMBOLIC
+from latebind._torch_private.region_operator import is_region_operator
+from latebind._torch_private.symbols import UnansweredQuestion, require, tree_leaves, tree_map
+
+Function = Callable[..., Any]
+_CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
+# Functions whose integers may be given as tensors, by the position of the first such argument.
+_TAKE_SIZES: dict[Any, int] = {
+    **dict.fromkeys(
+        (torch.empty, torch.eye, torch.ones, torch.rand, torch.randn, torch.randperm, torch.zeros), 0
+    ),
+    **{
+        getattr(owner, name): 1
+        for name in "expand narrow new_empty new_ones new_zeros repeat reshape roll select tile topk view".split()
+        for owner in (torch, Tensor)
+        if hasattr(owner, name)
+    },
+}
+
+
+class ExportMode(TorchFunctionMode):
+    def __init__(self, answers: Answers) -> None:
+        super().__init__()
+        self.answers, self.recorder = answers, answers.inputs.recorder
+
+    def __torch_function__(
+        self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = (
+            self._with_fakes(args),
+            {name: self._with_fakes(x) for name, x in (kwargs or {}).items()},
+        )
+        with self:
+            if (result := self._trace_ourselves(func, args, kwargs)) is not NotImplemented:
+                return result
+        with self._inside_pytorch():
+            try:
+                return _call(func, args, kwargs)
+            except UnansweredQuestion as question:
+                raise self.answers.refusal(question.cond) from question
+
+    def _with_fakes(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._with_fakes, value))
+        return self.recorder.fake(value)
+
+    @contextlib.contextmanager
+    def _inside_pytorch(self) -> Iterator[None]:
+        before, self.answers.inside_pytorch = self.answers.inside_pytorch, True
+        try:
+            yield
+        finally:
+            self.answers.inside_pytorch = before
+
+    def _trace_ourselves(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if is_region_operator(func):
+            if func.name() not in structured.OPERATORS:
+                raise Refusal(
+                    f"cannot export the operator `{func.name()}`.", "Write it as a Python loop or branch."
+                )
+            return structured.OPERATORS[func.name()](*args, **kwargs)
+        if isinstance(func, schemas.OpOverloadPacket) and not str(func).startswith("aten."):
+            func = schemas.resolve_overload(func, args, kwargs)
+        if isinstance(func, schemas.OpOverload):
+            return custom_operators.trace_through(self.answers.inputs, func, args, kwargs)
+        if any(isinstance(x, GrowingList) for x in (*args, *kwargs.values())):
+            return _with_growing_list(func, *args, **kwargs)
+        if func in (torch.equal, Tensor.equal):
+            return _equal(*args, **kwargs)
+        if func in (torch.allclose, Tensor.allclose):
+            return torch.isclose(*args, **kwargs).all().item()
+        if func in (torch.is_nonzero, Tensor.is_nonzero):
+            return (args[0] != 0).item()
+        return NotImplemented
+
+
+def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if func in (Tensor.__getitem__, Tensor.__setitem__):
+        args = (args[0], _subscript(args[1]), *args[2:])
+    elif func in _TAKE_SIZES:
+        first = _TAKE_SIZES[func]
+        args, kwargs = (*args[:first], *tree_map(_as_size, tuple(args[first:]))), tree_map(_as_size, kwargs)
+    elif func is torch.arange:
+        args = [x.item() if isinstance(x, Tensor) else x for x in args]
+    elif func is torch.tensor and any(isinstance(x, (*SYMBOLIC, Tensor)) for x in tree_leaves(args[0])):
+        return (
+            args[0].to(**kwargs).clone() if isinstance(args[0], Tensor) else builtins.tensor(*args, **kwargs)
+        )
+    return func(*args, **kwargs)
+
+
+def _is_integer(value: Any) -> bool:
+    is_real = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+    return is_real and value.dim() == 0 and value.dtype not in (torch.bool, torch.uint8)
+
+
+def _as_size(value: Any) -> Any:
+    return value.item() if _is_integer(value) else value
+
+
+def _subscript(index: Any) -> Any:
+    """PyTorch would read an integer tensor in a subscript as a Python int."""
+    if isinstance(index, tuple):
+        return tuple(map(_subscript, index))
+    if isinstance(index, slice):
+        return slice(
+            *(x.item() if isinstance(x, Tensor) else x for x in (index.start, index.stop, index.step))
+        )
+    if (
+        isinstance(index, list)
+        and index
+        and all(_is_integer(x) or isinstance(x, int | torch.SymInt) for x in index)
+    ):
+        return (
+            index if all(isinstance(x, int) for x in index) else builtins.tensor(list(map(_as_size, index)))
+        )
+    return _as_size(index)
+
+
+def _equal(input: Tensor, other: Tensor) -> Any:
+    if input.dim() != other.dim():
+        return False
+    same_shape: Any = True
+    for a, b in zip(input.shape, other.shape, strict=True):
+        same_shape &= a == b
+    return structured.cond(same_shape, lambda: (input == other).all().item(), lambda: False)
+
+
+def _with_growing_list(func: Any, *args: Any, **kwargs: Any) -> Any:
+    items = args[0] if args else kwargs.pop("tensors", None)
+    if isinstance(items, GrowingList):
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+        if func in (*_CONCATENATIONS, torch.stack):
+            require(items.size() > 0, f"torch.{func.__name__} expects a non-empty list of tensors")
+            return items.stacked().movedim(0, dim).contiguous() if func is torch.stack else items.joined(dim)
+        if func in (torch.tensor, torch.as_tensor):
+            stacked = items.stacked()
+            is_float = items.of_numbers and stacked.is_floating_point()
+            dtype = kwargs.get("dtype") or (torch.get_default_dtype() if is_float else stacked.dtype)
+            return stacked.to(kwargs.get("device") or stacked.device, dtype, copy=True)
+    if func is Tensor.new_tensor:
+        return (
+            args[1]
+            .stacked()
+            .to(kwargs.get("device") or items.device, kwargs.get("dtype") or items.dtype, copy=True)
+        )
+    if func in (Tensor.__getitem__, Tensor.__setitem__):
+        return func(args[0], args[1].stacked(), *args[2:])
+    return next(x for x in (*args, *kwargs.values()) if isinstance(x, GrowingList)).refuse()

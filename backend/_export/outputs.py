@@ -1,0 +1,100 @@
+"""Ends the traced graph: what it writes back to its inputs, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from latebind._export.heap import Contents, Heap
+from latebind._export.interruptions import Refusal
+from latebind._export.memory import Memory, Uncertain
+from latebind._export.operators import JAGGED
+from latebind._export.recorder import Recorder
+from latebind._export.sequences import Counted
+from latebind._export.values import GrowingList, Partial
+from latebind._torch_private.fake_tensors import SYMBOLIC, formula, stored_values
+from latebind._torch_private.jagged import Jagged, is_jagged
+from latebind._torch_private.programs import TreeSpec
+from latebind._torch_private.symbols import known, tree_flatten
+from latebind.lowering.errors import Location
+
+aten = torch.ops.aten
+
+
+def finish(recorder: Recorder, result: Any, model: Heap, location: Location | None) -> TreeSpec:
+    """`location` is the model's, for errors that no one line of it is to blame for."""
+    leaves, spec = tree_flatten(result)
+    assigned = dict(_assignments(recorder, model, location))
+    new_values = {memory: recorder.node_of(value.clone()) for memory, value in assigned.items()}
+    results = [_result(recorder, leaf, set(assigned), location) for leaf in leaves]
+    for node, memory in recorder.inputs.items():
+        contents = new_values.get(memory, memory.contents)
+        if isinstance(contents, Uncertain):
+            raise contents.refusal()
+        memory.was_written = contents is not node
+        if memory.was_written:
+            recorder.graphs.call(aten.copy_.default, (node, contents), node.meta["val"])
+    recorder.graphs.root.graph.output(tuple(results))
+    return spec
+
+
+def _assignments(
+    recorder: Recorder, model: Heap, location: Location | None
+) -> Iterator[tuple[Memory, Tensor]]:
+    """The tensors that the model read, and then replaced by others for its next call."""
+    for key, after in model.changes().items():
+        before = model.before[key]
+        for name, old in _entries(before).items():
+            new = _entries(after).get(name)
+            if new is old or not (isinstance(old, Tensor) and recorder.has_met(old)):
+                continue
+            if new is recorder.fake(old):
+                continue
+            is_alike = isinstance(new, Tensor) and (new.dtype, new.dim()) == (old.dtype, old.dim())
+            if not (is_alike and all(known(a == b) for a, b in zip(new.shape, old.shape, strict=True))):
+                raise Refusal(
+                    f"cannot export a model that replaces its tensor `{name}` by one of another size or dtype.",
+                    "Keep it in a buffer of fixed size, or pass it in and return it.",
+                    location,
+                )
+            yield recorder.view_of(old).memory, new
+
+
+def _entries(contents: Contents) -> dict[Any, Any]:
+    keys = contents.keys if isinstance(contents.keys, list) else range(len(contents.values))
+    return dict(zip(keys, contents.values, strict=True))
+
+
+def _result(recorder: Recorder, leaf: Any, replaced: set[Memory], location: Location | None) -> Any:
+    if is_jagged(leaf):
+        return _jagged_result(recorder, leaf, replaced, location)
+    if isinstance(leaf, Tensor):
+        view = recorder.view_of(leaf)
+        if replaced & {view.memory, *view.memory.twins}:
+            return recorder.node_of(leaf.clone())
+        own = next((node for node, memory in recorder.inputs.items() if memory is view.memory), None)
+        return own if own is not None and view.parent is None else recorder.node_of(leaf)
+    if isinstance(leaf, SYMBOLIC):
+        return recorder.graphs.number(formula(leaf))
+    if isinstance(leaf, bool | int | float | str | None):
+        return leaf
+    if isinstance(leaf, GrowingList | Counted):
+        problem = "cannot export a model that returns a list whose length depends on data."
+        raise Refusal(problem, "Return torch.cat or torch.stack of it.", location)
+    kind = "value that may be None" if isinstance(leaf, Partial) else type(leaf).__name__
+    advice = "Return tensors and numbers in tuples, lists or dicts, or use torch.export.register_dataclass."
+    raise Refusal(f"cannot export a model that returns a {kind}.", advice, location)
+
+
+def _jagged_result(
+    recorder: Recorder, leaf: Tensor, replaced: set[Memory], location: Location | None
+) -> fx.Node:
+    rows, values = Jagged.of(leaf), stored_values(leaf)
+    parts = [_result(recorder, part, replaced, location) for part in (values, rows.offsets, rows.lengths)]
+    cached = [rows.cache.get(extreme) for extreme in ("min_seqlen", "max_seqlen")]
+    extremes = [None if each is None else each.shape[0] for each in cached]
+    like = recorder.world.tensor([rows.offsets.shape[0] - 1, *values.shape], values.dtype, values.device)
+    return recorder.graphs.call(JAGGED, (*parts, rows.ragged_dim, *extremes), like)

@@ -1,0 +1,132 @@
+"""Sequences whose length depends on data, such as `range(n)` or the rows of a selection."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latebind._export.values import GrowingList
+from latebind._export.variables import is_traced
+from latebind._torch_private.symbols import Size, is_late, read_size
+
+
+@dataclass(frozen=True, eq=False)
+class Counted:
+    length: Size | None  # None if it never ends
+    item: Callable[[Size], Any]
+
+    def __len__(self) -> int:
+        return int(self.length)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, itertools.count() if self.length is None else range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        position = index + self.length if index < 0 else index
+        torch._check((position >= 0) & (position < self.length), lambda: "index out of range")
+        return self.item(position)
+
+
+def as_counted(items: Any) -> Counted | None:
+    """None for an iterable that cannot give its n-th item for an unknown n."""
+    if isinstance(items, Counted):
+        return items
+    if isinstance(items, GrowingList):
+        return Counted(items.size(), items.__getitem__)
+    if isinstance(items, Tensor) and is_traced(items) and items.dim():
+        return Counted(items.shape[0], items.__getitem__)
+    if isinstance(items, range):
+        return Counted(len(items), lambda n: items.start + n * items.step)
+    return None
+
+
+def has_late_length(items: Any) -> bool:
+    counted = as_counted(items)
+    return counted is not None and is_late(counted.length)
+
+
+def as_integer(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) and is_traced(value) else value
+
+
+def range_(*bounds: Any) -> Any:
+    bounds = tuple(map(as_integer, bounds))
+    if not is_late(bounds):
+        return range(*bounds)
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if is_late(step):
+        torch._check(step > 0, lambda: "a step of range() that depends on data must be positive")
+    length = (
+        (stop - start + step - 1) // step if is_late(step) or step > 0 else (start - stop - step - 1) // -step
+    )
+    return Counted(torch.sym_max(length, 0), lambda n: start + n * step)
+
+
+def enumerate_(iterable: Any, start: Size = 0) -> Any:
+    counted = as_counted(iterable)
+    if counted is None or not is_late(counted.length, start):
+        return enumerate(iterable, start)
+    return Counted(counted.length, lambda n: (start + n, counted.item(n)))
+
+
+def zip_(*iterables: Any, strict: bool = False) -> Any:
+    parts = [counted for counted in map(as_counted, iterables) if counted is not None]
+    if len(parts) < len(iterables) or not any(map(has_late_length, parts)):
+        return zip(*iterables, strict=strict)
+    length, *others = (part.length for part in parts if part.length is not None)
+    for other in others:
+        if strict:
+            torch._check(length == other, lambda: "zip() arguments differ in length")
+        length = torch.sym_min(length, other)
+    return Counted(length, lambda n: tuple(part.item(n) for part in parts))
+
+
+def reversed_(items: Any) -> Any:
+    counted: Any = as_counted(items)
+    if not has_late_length(counted):
+        return reversed(items)
+    return Counted(counted.length, lambda n: counted.item(counted.length - 1 - n))
+
+
+def count_(start: Size = 0, step: Size = 1) -> Counted:
+    return Counted(None, lambda n: start + n * step)
+
+
+def tolist(tensor: Tensor) -> Any:
+    if tensor.dim() == 1 and is_late(tensor):
+        return GrowingList(tensor.clone(), tensor.shape[0], None, of_numbers=True)
+    if tensor.dim() > 1 and is_late(tensor.shape[0]):
+        rows = tensor.clone()
+        return Counted(rows.shape[0], lambda n: tolist(rows[n]))
+    return tensor.tolist()
+
+
+def unbind(input: Tensor, dim: int = 0) -> Any:
+    if not is_late(input.shape[dim]):
+        return input.unbind(dim)
+    return Counted(input.shape[dim], lambda n: input.select(dim, n))
+
+
+def split(tensor: Tensor, split_size: Any, dim: int = 0) -> Any:
+    size = tensor.shape[dim]
+    if isinstance(split_size, GrowingList):
+        lengths = split_size.stacked()
+        starts = lengths.cumsum(0) - lengths
+        torch._check(lengths.sum().item() == size, lambda: "the split sizes must add up to the dimension")
+        return Counted(
+            lengths.shape[0], lambda n: tensor.narrow(dim, read_size(starts[n]), read_size(lengths[n]))
+        )
+    if not isinstance(split_size, int | torch.SymInt) or not is_late(size, split_size):
+        return tensor.split(split_size, dim)
+    count = torch.sym_max((size + split_size - 1) // split_size, 1)
+    if not is_late(count):
+        return tensor.split(split_size, dim)
+    before = (slice(None),) * (dim % tensor.dim())
+    return Counted(count, lambda n: tensor[(*before, slice(n * split_size, (n + 1) * split_size))])

@@ -1,0 +1,227 @@
+"""Stand-ins for Python's built-in functions, which insist on plain numbers and known lengths."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latebind._export import sequences
+from latebind._export.frames import Frame, Generated
+from latebind._export.recorder import active
+from latebind._export.regions import assume
+from latebind._export.sequences import Counted, as_counted, as_integer, has_late_length
+from latebind._export.values import GrowingList
+from latebind._export.variables import is_traced, negation, read, truth
+from latebind._torch_private.fake_tensors import SYMBOLIC
+
+Function = Callable[..., Any]
+_PLAIN_TYPES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+
+
+def _len(items: Any) -> Any:
+    counted = as_counted(items)
+    return len(items) if counted is None else counted.length
+
+
+def _number(value: Any) -> Any:
+    value = as_integer(value)
+    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
+
+
+def _converting(plain: Function, symbolic: Function) -> Function:
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or not is_traced(args[0]):
+            return plain(*args, **kwargs)
+        value = _number(args[0])
+        return symbolic(value) if isinstance(value, SYMBOLIC) else plain(value)
+
+    return convert
+
+
+def _in_double(plain: Function, on_tensors: Function) -> Function:
+    def compute(*args: Any) -> Any:
+        if not any(map(is_traced, args)):
+            return plain(*args)
+        return on_tensors(*(torch.scalar_tensor(_number(x), dtype=torch.float64) for x in args)).item()
+
+    return compute
+
+
+def _log(x: Tensor, base: Tensor | None = None) -> Tensor:
+    return x.log() if base is None else x.log() / base.log()
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(value, kinds) or isinstance(_PLAIN_TYPES.get(type(value), value), kinds)
+
+
+def _all_items(frame: Frame, items: Any) -> Any:
+    """A list, which is a GrowingList if its length depends on data."""
+    if isinstance(items, Generated):
+        return items.collected()
+    if isinstance(items, GrowingList):
+        return items.copy()
+    if has_late_length(items):
+        return frame.collect(items, lambda item: (lambda: True, lambda: item))
+    return list(items)
+
+
+def _list(frame: Frame, items: Any = ()) -> Any:
+    return _all_items(frame, items)
+
+
+def _tuple(frame: Frame, items: Any = ()) -> Any:
+    collected = _all_items(frame, items)
+    return collected if isinstance(collected, GrowingList) else tuple(collected)
+
+
+def _sum(frame: Frame, items: Any, start: Any = 0) -> Any:
+    items = _all_items(frame, items)
+    if not isinstance(items, GrowingList):
+        return sum((_number(x) if isinstance(x, torch.SymBool) else x for x in items), start)
+    total = items.stacked().sum(0)
+    return start + (total.item() if items.of_numbers else total)
+
+
+def _any(frame: Frame, items: Any, wanted: bool = True) -> Any:
+    if has_late_length(items):
+        flags = (items if isinstance(items, Tensor) else _all_items(frame, items).stacked()) != 0
+        return truth((flags == wanted).any())
+    found: Any = False
+    pairs = (
+        map(items.each, items.items)
+        if isinstance(items, Generated)
+        else ((lambda: True, lambda x=x: x) for x in items)
+    )
+    for test, value in pairs:
+        check = functools.partial(_matches, frame, test, value, wanted)
+        if (found := frame.either(found, check)) is True:
+            break
+    return found
+
+
+def _matches(frame: Frame, test: Function, value: Function, wanted: bool) -> Any:
+    return frame.both(test(), lambda: truth(value()) if wanted else negation(truth(value())))
+
+
+def _all(frame: Frame, items: Any) -> Any:
+    return negation(_any(frame, items, wanted=False))
+
+
+def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
+    def extreme(frame: Frame, *args: Any, **kwargs: Any) -> Any:
+        items = _all_items(frame, args[0]) if len(args) == 1 else args
+        if isinstance(items, GrowingList) and not kwargs:
+            best = getattr(items.stacked(), plain.__name__)()
+            return best.item() if items.of_numbers else best
+        if kwargs or not any(map(is_traced, items)):
+            return plain(items, **kwargs)
+        return functools.reduce(functools.partial(better, frame), items)
+
+    def better(frame: Frame, best: Any, other: Any) -> Any:
+        if isinstance(best, Tensor) or isinstance(other, Tensor):
+            return frame.choose(truth(beats(other, best)), lambda: other, lambda: best)
+        return symbolic(best, other)
+
+    return extreme
+
+
+_MATH = "acos asin atan atan2 cos cosh erf exp expm1 hypot isfinite isinf isnan log10 log1p log2 pow sin sinh sqrt tan tanh"
+_FUNCTIONS: dict[Any, Function] = {
+    bool: _converting(bool, truth),
+    enumerate: sequences.enumerate_,
+    float: _converting(float, torch.sym_float),
+    int: _converting(int, torch.sym_int),
+    isinstance: _isinstance,
+    itertools.count: sequences.count_,
+    len: _len,
+    math.ceil: _converting(math.ceil, math.ceil),
+    math.fabs: _in_double(math.fabs, torch.abs),
+    math.floor: _converting(math.floor, math.floor),
+    math.log: _in_double(math.log, _log),
+    operator.index: _converting(operator.index, torch.sym_int),
+    range: sequences.range_,
+    reversed: sequences.reversed_,
+    torch.split: lambda tensor, split_size_or_sections, dim=0: sequences.split(
+        tensor, split_size_or_sections, dim
+    ),
+    torch.unbind: sequences.unbind,
+    zip: sequences.zip_,
+    **{getattr(math, name): _in_double(getattr(math, name), getattr(torch, name)) for name in _MATH.split()},
+}
+_WITH_FRAME: dict[Any, Function] = {
+    all: _all,
+    any: _any,
+    list: _list,
+    max: _extreme(max, torch.sym_max, operator.gt),
+    min: _extreme(min, torch.sym_min, operator.lt),
+    sum: _sum,
+    tuple: _tuple,
+}
+_METHODS: dict[str, Function] = {
+    "split": sequences.split,
+    "tolist": sequences.tolist,
+    "unbind": sequences.unbind,
+}
+_BY_IDENTITY = {id(function): substitute for function, substitute in _FUNCTIONS.items()}
+_BY_IDENTITY_WITH_FRAME = {id(function): substitute for function, substitute in _WITH_FRAME.items()}
+
+
+def callee(frame: Frame, function: Any) -> Any:
+    if active.get(None) is None:
+        return function
+    if substitute := _BY_IDENTITY_WITH_FRAME.get(id(function)):
+        return functools.partial(substitute, frame)
+    if inspect.isroutine(function) and function.__name__ in _METHODS:
+        receiver = getattr(function, "__self__", None)
+        if isinstance(receiver, Tensor) and not receiver.is_nested:
+            return functools.partial(_METHODS[function.__name__], receiver)
+    if function is torch.cat or function is torch.stack:
+        return lambda tensors, *args, **kwargs: function(
+            _all_items(frame, tensors) if isinstance(tensors, Counted) else tensors, *args, **kwargs
+        )
+    return _BY_IDENTITY.get(id(function), function)
+
+
+def subscripted(frame: Frame, container: Any) -> Any:
+    is_listed = type(container) in (list, tuple) or isinstance(
+        container, torch.nn.ModuleList | torch.nn.ParameterList
+    )
+    return _Listed(frame, container) if is_listed else container
+
+
+class _Listed:
+    """A list that data may index: a branch for each item."""
+
+    def __init__(self, frame: Frame, items: Any) -> None:
+        self.frame, self.items = frame, items
+
+    def __getitem__(self, index: Any) -> Any:
+        index, count = _number(index), len(self.items)
+        if not isinstance(index, torch.SymInt):
+            return self.items[index]
+        assume((index >= -count) & (index < count), "IndexError: list index out of range")
+        position, items = index % count, list(self.items)
+        if all(map(callable, items)):
+            return lambda *args, **kwargs: self._select(
+                position, lambda n: items[n](*args, **kwargs), 0, count
+            )
+        return read(self._select(position, items.__getitem__, 0, count), "this item")
+
+    def _select(self, position: Any, item: Function, start: int, end: int) -> Any:
+        if end - start == 1:
+            return item(start)
+        middle = (start + end) // 2
+        return self.frame.choose(
+            truth(position < middle),
+            lambda: self._select(position, item, start, middle),
+            lambda: self._select(position, item, middle, end),
+        )

@@ -1,0 +1,111 @@
+"""Traces a model, and traces it again each time that one of its functions has had to be converted."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from latebind._capture import hooks
+from latebind._capture.mode import FormMode
+from latebind._capture.table import REPLACEMENTS
+from latebind._export import interruptions, outputs, structured
+from latebind._export.answers import Answers
+from latebind._export.assembly import Convention, Held, assemble
+from latebind._export.conversion import Conversions
+from latebind._export.heap import Heap
+from latebind._export.inputs import Inputs, Leaf
+from latebind._export.interruptions import Interruption, NeedsConversion, Refusal, describe_line, origin_of
+from latebind._export.mode import ExportMode
+from latebind._export.raising import is_deliberate
+from latebind._export.recorder import Recorder, active
+from latebind._export.redirection import redirected
+from latebind._torch_private.size_listener import listening
+from latebind.lowering.errors import CaptureError, Location
+
+# Converted functions are swapped in for the whole process.
+_LOCK = threading.RLock()
+
+
+def trace(
+    model: Callable[..., Any], leaves: Sequence[Leaf], held: Sequence[Held], convention: Convention
+) -> tuple[ExportedProgram, Answers]:
+    hooks.install()
+    conversions = Conversions()
+    replacements = {**REPLACEMENTS, torch.cond: structured.cond, torch.while_loop: structured.while_loop}
+    with _LOCK, redirected(replacements):
+        while True:
+            try:
+                with conversions.installed():
+                    answers, out_spec = _attempt(model, leaves, held, convention)
+            except NeedsConversion as request:
+                conversions.add(request)
+            except Refusal as refusal:
+                raise refusal.error from refusal.__cause__
+            else:
+                break
+    return assemble(answers.inputs, held, convention, out_spec), answers
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _attempt(
+    model: Callable[..., Any], leaves: Sequence[Leaf], held: Sequence[Held], convention: Convention
+) -> tuple[Answers, Any]:
+    recorder, heap, raised = Recorder(), Heap([model]), list[Interruption]()
+    inputs = Inputs(recorder)
+    answers = Answers(inputs)
+    with contextlib.ExitStack() as stack:
+        stack.callback(heap.restore)
+        for context in (
+            _setting(active, recorder),
+            _setting(interruptions.raised, raised),
+            _setting(interruptions.entry_frame, sys._getframe()),
+            recorder.world.entered(),
+            listening(answers),
+            recorder,
+        ):
+            stack.enter_context(context)
+        args, kwargs = convention.in_spec.unflatten([inputs.add(leaf) for leaf in leaves])
+        inputs.check_lower_bounds()
+        for each in held:
+            recorder.fake(each.tensor)
+        try:
+            with FormMode(), ExportMode(answers):
+                result = model(*args, **kwargs)
+                out_spec = outputs.finish(recorder, result, heap, _location_of(model))
+        except Exception as error:
+            if not raised:
+                if is_deliberate(error):
+                    raise
+                raise _failure(error) from error
+        if raised:
+            raise raised[-1]
+    return answers, out_spec
+
+
+def _failure(error: Exception) -> Exception:
+    problem = f"cannot trace this line, which fails with {type(error).__name__}: {error}"
+    advice = "Export runs the model on tensors that have no data, so only PyTorch's operators can use them."
+    return CaptureError(problem, origin_of(error), advice)
+
+
+def _location_of(model: Any) -> Location | None:
+    code = getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None)
+    return Location.from_stack_trace(
+        code and describe_line(code.co_filename, code.co_firstlineno, code.co_name)
+    )

@@ -1,0 +1,141 @@
+"""The fake tensors and symbolic numbers that export traces with."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _compiling_state_context
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nested._internal.nested_tensor import _nt_view_dummy
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from latebind._torch_private.gate import hooks_enabled
+from latebind._torch_private.symbols import Size
+
+__all__ = ["FakeTensor", "TorchDispatchMode"]
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_KINDS: dict[type, type] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+
+
+def formula(number: Any) -> Any:
+    """The sympy expression of a number, symbolic or not."""
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+def example_of(size: Size) -> int:
+    return size if isinstance(size, int) else size.node.hint
+
+
+def value_range(low: int, high: int | None) -> Any:
+    return ValueRanges(low, int_oo if high is None else high)
+
+
+class FakeWorld:
+    """Every symbol here is without an example value, so PyTorch can neither guard on it nor fix it."""
+
+    def __init__(self) -> None:
+        self.shape_env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        _nt_view_dummy()  # PyTorch keeps the first one that it makes, so that must not be a fake.
+        with (
+            hooks_enabled(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            tracing(TracingContext(self.mode)),
+            _compiling_state_context(),
+            enable_python_dispatcher(),
+            self.mode,
+        ):
+            yield
+
+    def size(self, low: int = 0, high: int | None = None) -> Size:
+        size = self.shape_env.create_unbacked_symint()
+        self.shape_env.var_to_range[size.node.expr] = value_range(low, high)
+        self.shape_env.size_like.add(size.node.expr)
+        return size
+
+    def number(self, expr: Any, kind: type | None = None, example: Any = None) -> Any:
+        is_condition = not isinstance(expr, sympy.Expr)
+        kind = kind or (bool if is_condition else int if expr.is_integer else float)
+        if not expr.free_symbols:
+            return kind(expr)
+        return _KINDS[kind](SymNode(expr, self.shape_env, kind, example))
+
+    def tensor(self, shape: Sequence[Size], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with self.unrecorded():
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), self.mode:
+            yield
+
+    def decide(self, condition: Any, facts: Sequence[Any] = ()) -> bool | None:
+        """The condition's value, if it is the same for all data that satisfy the facts."""
+        env = self.shape_env
+        answer = env._maybe_evaluate_static(condition)
+        facts = [fact for fact in facts if fact.free_symbols & condition.free_symbols]
+        if answer is None and facts:
+            implied = {part: value for fact in facts for part, value in env.get_implications(fact)}
+            condition = torch.fx.experimental.symbolic_shapes.canonicalize_bool_expr(condition)
+            for fact in facts:
+                if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol:
+                    implied[fact.lhs] = fact.rhs
+            answer = env._maybe_evaluate_static(condition.xreplace(implied))
+        return None if answer is None else bool(answer)
+
+    def identify(self, symbol: sympy.Symbol, value: Any) -> None:
+        """From here on, write `value` for `symbol`."""
+        self.shape_env._set_replacement(symbol, value, "an assertion")
+
+    def bounds(self, symbol: sympy.Symbol) -> Any:
+        return self.shape_env.var_to_range[symbol]
+
+    def adopt(self, symbol: sympy.Symbol, bounds: Any, example: int | None) -> None:
+        self.shape_env.var_to_range[symbol] = bounds
+        if example is not None:
+            self.shape_env.add_backed_var_to_val(symbol, example)
+        else:
+            self.shape_env.unbacked_symint_counter += 1
+
+    def stand_in(
+        self, sizes: Any, strides: Any, start: Size, dtype: torch.dtype, device: Any
+    ) -> torch.Tensor:
+        """A fake tensor with this layout, made without a question about any size."""
+        with self.unrecorded(), self.shape_env.suppress_guards():
+            fake = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+            return fake if isinstance(start, int) and start == 0 else fake.as_strided(sizes, strides, start)
+
+
+def stored_values(jagged: Any) -> torch.Tensor:
+    """A jagged tensor's values, without a call that tracing would see."""
+    return jagged._values
+
+
+def forget_value(fake: Any) -> None:
+    """Drops what PyTorch remembers of a tensor's data, such as its count of true elements."""
+    fake.constant = None
+    forget_counts(fake)
+
+
+def forget_counts(fake: Any) -> None:
+    fake.nonzero_memo = fake.item_memo = fake.unique_memo = fake.unique_consecutive_memo = None
+
+
+def remembered_counts(fake: Any) -> list[Any]:
+    memos = (fake.nonzero_memo, fake.item_memo, fake.unique_memo, fake.unique_consecutive_memo)
+    return [memo for memo in memos if isinstance(memo, SYMBOLIC)]

@@ -1,0 +1,60 @@
+"""Tells export what the traced program asks about a symbolic number, and what it asserts of one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from latebind._torch_private import questions
+from latebind._torch_private.gate import Hook, intercept
+from latebind._torch_private.symbols import UnansweredQuestion
+
+
+class Listener(Protocol):
+    def answer(self, question: Any) -> Any:
+        """The value of a sympy expression that PyTorch could not find, or None."""
+
+    def asserted(self, claim: Any, learn: Callable[[], bool]) -> bool:
+        """`learn()` makes PyTorch take the claim for true."""
+
+
+_listener: ContextVar[Listener | None] = ContextVar("latebind_size_listener", default=None)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    _install()
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@functools.cache
+def _install() -> None:
+    intercept(ShapeEnv, "evaluate_expr", _evaluate)
+    intercept(ShapeEnv, "guard_or_defer_runtime_assert", _assert)
+
+
+def _evaluate(original: Hook, shape_env: ShapeEnv, question: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(shape_env, question, *args, **kwargs)
+    except UnansweredQuestion:
+        listener = _listener.get()
+        if listener is None or questions._scope.get() is not questions.Scope.PROGRAM:
+            raise
+        if (answer := listener.answer(shape_env.replace(question))) is None:
+            raise
+        return answer
+
+
+def _assert(original: Hook, shape_env: ShapeEnv, claim: Any, *args: Any, **kwargs: Any) -> bool:
+    learn = functools.partial(original, shape_env, claim, *args, **kwargs)
+    listener = _listener.get()
+    return learn() if listener is None else listener.asserted(claim, learn)
