@@ -32,7 +32,8 @@ _MODULES = {
 }
 
 # torch.export.load looks up the operators that an exported program holds.
-lazy_namespace.install("latebind", "latebind._export.operators")
+lazy_namespace.install("latebind", "", "latebind._export.operators")
+lazy_namespace.install("higher_order", "latebind_", "latebind._export.operators")
 
 
 def __getattr__(name: str) -> Any:

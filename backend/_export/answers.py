@@ -74,6 +74,13 @@ class Answers:
             return False
         return not frame.f_code.co_qualname.endswith(CONVERTED)
 
+    def broadcast(self, first: Any, second: Any) -> None:
+        """Hinted sizes that are equal in the example are one size, as they are to `torch.export`."""
+        symbols = [self.inputs.symbols.get(size) for size in (first, second)]
+        examples = {each.example if each and each.declared.may_narrow else None for each in symbols}
+        if len(examples) == 1 and not examples & {None, 1} and self.graphs.region.parent is None:
+            assume(sympy.Eq(first, second), f"{self._in_words(sympy.Eq(first, second))} must hold")
+
     def warn(self) -> None:
         for notice in self.notices:
             warnings.warn(f"latebind.export: {notice}, and raises for other inputs", stacklevel=4)

@@ -1,4 +1,4 @@
-"""An operator namespace that imports its definitions when a name in it is first looked up."""
+"""Makes an operator namespace import some definitions when one of their names is first looked up."""
 
 from __future__ import annotations
 
@@ -6,20 +6,23 @@ import importlib
 from typing import Any
 
 import torch
-from torch._ops import _OpNamespace
 
 
-def install(namespace: str, module: str) -> None:
-    class Lazy(_OpNamespace):
-        __module__ = _OpNamespace.__module__  # which an operator's saved name starts with
+def install(namespace: str, prefix: str, module: str) -> None:
+    """Names in `torch.ops.<namespace>` that start with `prefix` are defined by importing `module`."""
+    operators = getattr(torch.ops, namespace)
+    kind = type(operators)
 
-        def __getattr__(self, name: str) -> Any:
-            try:
-                return super().__getattr__(name)
-            except AttributeError:
-                if name.startswith("_"):
-                    raise
-            importlib.import_module(module)
-            return vars(self).get(name) or super().__getattr__(name)
+    def look_up(self: Any, name: str) -> Any:
+        try:
+            return kind.__getattr__(self, name)
+        except AttributeError:
+            if name.startswith("_") or not name.startswith(prefix):
+                raise
+        importlib.import_module(module)
+        return kind.__getattr__(self, name)
 
-    getattr(torch.ops, namespace).__class__ = Lazy
+    # An operator's saved name starts with the module of its namespace's class.
+    operators.__class__ = type(
+        kind.__name__, (kind,), {"__getattr__": look_up, "__module__": kind.__module__}
+    )

@@ -15,8 +15,6 @@ class RegionOperator(HigherOrderOperator):
     def __init__(self, name: str, run: Callable[..., Any]) -> None:
         super().__init__(name)
         self._run = run
-        self.__module__ = "torch.ops.latebind"
-        setattr(torch.ops.latebind, name, self)
 
     def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
         if torch.overrides.has_torch_function(args):

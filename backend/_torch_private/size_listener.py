@@ -8,16 +8,20 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from torch import SymInt
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from latebind._torch_private import questions
 from latebind._torch_private.gate import Hook, intercept
-from latebind._torch_private.symbols import UnansweredQuestion
+from latebind._torch_private.symbols import Size, UnansweredQuestion
 
 
 class Listener(Protocol):
     def answer(self, question: Any) -> Any:
         """The value of a sympy expression that PyTorch could not find, or None."""
+
+    def broadcast(self, first: Any, second: Any) -> None:
+        """Two symbolic sizes are about to be broadcast together."""
 
     def asserted(self, claim: Any, learn: Callable[[], bool]) -> bool:
         """`learn()` makes PyTorch take the claim for true."""
@@ -34,6 +38,12 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def note_broadcast(first: Size, second: Size) -> None:
+    listener = _listener.get()
+    if listener is not None and isinstance(first, SymInt) and isinstance(second, SymInt):
+        listener.broadcast(first.node.expr, second.node.expr)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latebind._capture.table import Function, form, shape_rule, spellings
+from latebind._torch_private.size_listener import note_broadcast
 from latebind._torch_private.symbols import Size, is_late, is_max_times_min_of, known, require
 
 aten = torch.ops.aten
@@ -42,6 +43,7 @@ IN_PLACE = spellings(
 
 def common_size(first: Size, second: Size) -> Size:
     """The size to which two sizes broadcast, if they do."""
+    note_broadcast(first, second)
     if known(first == second) or known(second == 1):
         return first
     if known(first == 1):
@@ -61,6 +63,8 @@ def common_shape(*shapes: Sequence[Size]) -> list[Size]:
 
 def _doubtful_dims(x: Tensor, shape: Sequence[Size]) -> list[int]:
     """The dimensions, from the end, that only the data decide whether to stretch."""
+    for size, target in zip(reversed(x.shape), reversed(shape), strict=False):
+        note_broadcast(size, target)
     return [
         dim
         for dim in range(-min(x.dim(), len(shape)), 0)
