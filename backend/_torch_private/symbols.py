@@ -42,13 +42,15 @@ def known(condition: Any) -> bool:
     return bool(condition)
 
 
-def require(condition: Any, message: str) -> None:
-    """Raise RuntimeError when the program runs unless the condition holds. Tracing learns nothing."""
+def require(condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:
+    """Raise when the program runs unless the condition holds. Tracing learns nothing."""
     if not is_late(condition):
         if not condition:
-            raise RuntimeError(message)
+            raise error(message)
     elif not known(condition):
-        torch.ops.aten._assert_scalar.default(condition, message)
+        # An assertion has only a message, so that names the type for lowering.
+        text = message if error is RuntimeError else f"{error.__name__}: {message}"
+        torch.ops.aten._assert_scalar.default(condition, text)
 
 
 def require_all(conditions: torch.Tensor, message: str) -> None:

@@ -44,7 +44,8 @@ def _as_text(message: str) -> str:
 
 @lowers("_assert_scalar")
 def assert_scalar(b: Builder, condition: Any, message: str) -> None:
-    b.check(scalar.cast(condition, torch.bool), _as_text(message))
+    error = ValueError if message.startswith("ValueError: ") else RuntimeError
+    b.check(scalar.cast(condition, torch.bool), _as_text(message.removeprefix("ValueError: ")), error=error)
 
 
 @lowers("_assert_async _assert_async.msg")

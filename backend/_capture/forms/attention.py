@@ -10,7 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latebind._capture.precision import autocast_operand, widened
-from latebind._capture.table import dense, form
+from latebind._capture.table import dense, form, replaces
+
+
+@replaces(torch.backends.mha.get_fastpath_enabled)
+def _no_fused_layers() -> bool:
+    """The fast path of PyTorch's transformer layers is one opaque operator, where we want its parts."""
+    return False
 
 
 def share_heads(x: Tensor, heads: int, dim: int) -> Tensor:

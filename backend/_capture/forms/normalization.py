@@ -54,7 +54,7 @@ def batch_norm(
     x = widened(input)
     if training:
         mean, variance, count = _moments(x, [0, *range(2, x.dim())])
-        require(count != 1, "Expected more than 1 value per channel when training")
+        require(count != 1, "Expected more than 1 value per channel when training", ValueError)
         _track(running_mean, mean, momentum, count)
         _track(running_var, variance * count / (count - 1), momentum, count)
     elif running_mean is None or running_var is None:
@@ -81,7 +81,7 @@ def instance_norm(
         return NotImplemented
     x = widened(input)
     mean, variance, count = _moments(x, [*range(2, x.dim())])
-    require(count != 1, "Expected more than 1 spatial element when training")
+    require(count != 1, "Expected more than 1 spatial element when training", ValueError)
     _track(running_mean, mean.mean(0), momentum, count)
     _track(running_var, variance.mean(0) * count / (count - 1), momentum, count)
     return _affine((x - mean) * (variance + eps).rsqrt(), weight, bias).to(input.dtype)
@@ -101,7 +101,7 @@ def group_norm(
     require(channels % num_groups == 0, "Expected number of channels in input to be divisible by num_groups")
     require(math.prod(space) > 0, "Expected HxW to be greater than 0")
     values = batch * channels // num_groups * math.prod(space)
-    require(values != 1, "Expected more than 1 value per channel when training")
+    require(values != 1, "Expected more than 1 value per channel when training", ValueError)
     x = widened(input).reshape(batch, num_groups, channels // num_groups, *space)
     mean, variance, _ = _moments(x, [*range(2, x.dim())])
     normalized = ((x - mean) * (variance + eps).rsqrt()).reshape(input.shape)
