@@ -136,6 +136,8 @@ class ExpressionPrinter:
     def position(self, expr: Expr, scope: Scope) -> str:
         if (size := positions.as_size(expr)) is not None:
             return self.narrow_size(size)
+        if isinstance(expr, Var):
+            return scope.variable(expr)
         home = scope.home_of(expr.free)
         for known in home.enclosing:
             if expr in known.positions:

@@ -40,6 +40,12 @@ class Scope:
             return self
         return self.parent.home_of(free)
 
+    def variable(self, var: Var) -> str:
+        if var in self.positions:
+            return self.positions[var]
+        assert self.parent is not None
+        return self.parent.variable(var)
+
     def loop(self, frames: Context, lanes: int, axis: str) -> Scope:
         """A scope for a loop's body. An empty `axis` makes it take one step at a time."""
         return Scope(

@@ -18,7 +18,7 @@ import numpy as np
 import triton.language as tl
 from triton import JITFunction
 from triton.language.extra import libdevice
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 # The interpreter replaces Triton's functions in the whole process while it runs.
 _lock = threading.Lock()
@@ -53,6 +53,12 @@ def _elementwise(function: Callable[..., Any], *operands: tl.tensor) -> tl.tenso
     return tl.tensor(TensorHandle(function(*arrays).astype(arrays[0].dtype), first.dtype), first.type)
 
 
+def _splat(_: InterpreterBuilder, tile_type: Any, scalar: TensorHandle) -> TensorHandle:
+    """The interpreter's own gives a comparison of two scalars the dtype of its operands."""
+    dtype = tile_type.scalar if scalar.data.dtype == np.bool_ else scalar.dtype.scalar
+    return TensorHandle(np.full(tile_type.shape, scalar.data.ravel()[0]), dtype)
+
+
 @functools.cache
 def _interpreted(function: Callable[..., Any]) -> InterpretedFunction:
     # The interpreter takes over the modules that a kernel can see, and Triton's own functions use this one.
@@ -82,6 +88,7 @@ def _replaced(replacements: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
 
 
 _REPLACEMENTS = [
+    (InterpreterBuilder, "create_splat", _splat),
     *((kind, "__call__", _call_device_function) for kind in (JITFunction, InterpretedFunction)),
     *((libdevice, name, functools.partial(_elementwise, function)) for name, function in _LIBDEVICE.items()),
 ]

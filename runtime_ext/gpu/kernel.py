@@ -48,11 +48,11 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], elements: Sequence[torch.dtype], block: int) -> None:
         self.function, self.elements, self.block = triton.JITFunction(function), tuple(elements), block
-        self._is_generated = "INDEX" in self.function.arg_names
+        self.is_generated = "INDEX" in self.function.arg_names
         self._launchers: dict[tuple[int, bool, bool], Callable[..., None]] = {}
 
     def _constants(self, block: int, wide: bool) -> dict[str, Any]:
-        index = {"INDEX": tl.int64 if wide else tl.int32} if self._is_generated else {}
+        index = {"INDEX": tl.int64 if wide else tl.int32} if self.is_generated else {}
         return {"BLOCK": block, **index}
 
     def compile(self, target: Any = None, wide: bool = False, aligned: bool = True) -> Any:
@@ -60,13 +60,13 @@ class Kernel:
         names, constants = self.function.arg_names, self._constants(self.block, wide)
         signature = {name: "constexpr" if name in constants else "i64" for name in names}
         signature.update(zip(names, (f"*{_ELEMENTS[dtype][0]}" for dtype in self.elements), strict=False))
-        pointers = range(len(self.elements) if aligned and self._is_generated else 0)
+        pointers = range(len(self.elements) if aligned and self.is_generated else 0)
         hints = {(position,): [["tt.divisibility", 16]] for position in pointers}
         return triton.compile(ASTSource(self.function, signature, constants, hints), target, dict(_OPTIONS))
 
     def launcher(self, device: int, wide: bool = False, aligned: bool = True) -> Callable[..., None]:
         """A function of the stream, the grid and the arguments, for the current device."""
-        key = (device, wide, aligned) if self._is_generated else (device, False, True)
+        key = (device, wide, aligned) if self.is_generated else (device, False, True)
         if key not in self._launchers:
             binary = self.compile(None, wide, aligned)
             run = binary.run  # This loads it.
@@ -78,6 +78,13 @@ class Kernel:
 
             self._launchers[key] = launch
         return self._launchers[key]
+
+    def use_launchers(self, device: int, usual: Callable[..., None], general: Callable[..., None]) -> None:
+        """Takes code that was compiled ahead of time. `general` is for wide positions and any alignment."""
+        self._launchers |= {
+            (device, wide, aligned): general for wide in (False, True) for aligned in (False, True)
+        }
+        self._launchers[device, False, True] = usual
 
     def __call__(
         self,
