@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("compile", help="compile a program saved by torch.export.save")
     command.add_argument("program", type=Path, help="a .pt2 file")
     command.add_argument("-o", "--output", type=Path, help="default: the program's name, with .lbp")
-    command.add_argument("--target", default="cpu", help="default: cpu")
+    command.add_argument("--target", default="cpu", help="cpu (the default) or cuda")
     command.set_defaults(command=_compile)
 
     command = commands.add_parser("inspect", help="check and describe a package, running none of its code")
@@ -83,7 +83,7 @@ def _run(options: argparse.Namespace) -> None:
 
 def _runtime(options: argparse.Namespace) -> None:
     from latebind import runtime_ext
-    from latebind._package.native import c_library
+    from latebind._package.cpu_code import c_library
 
     files = {"include/latebind/package.h": runtime_ext.C_PACKAGE_HEADER, "lib/liblatebind.so": c_library()}
     for name, source in files.items():

@@ -46,7 +46,7 @@ def compile_aten_graph(
     graph: GraphModule, options: Options, *, constant_inputs: Collection[int] = ()
 ) -> CompiledGraph:
     """`constant_inputs` are the positions of the inputs that never change, such as frozen weights."""
-    gpu = _first_gpu(graph)
+    gpu = first_gpu(graph)
     if options.target == "triton" or (options.target is None and gpu is not None):
         return _compile_for_triton(graph, options, constant_inputs, gpu or CPU)
     program = lower_graph(graph, constant_inputs)
@@ -59,7 +59,7 @@ def compile_aten_graph(
     return CompiledGraph(program, code.source, code.kernel_names, run)
 
 
-def _first_gpu(graph: GraphModule) -> torch.device | None:
+def first_gpu(graph: GraphModule) -> torch.device | None:
     modules = (module for module in graph.modules() if isinstance(module, GraphModule))
     traced = ir.leaves([node.meta.get("val") for module in modules for node in module.graph.nodes])
     return next((x.device for x in traced if isinstance(x, torch.Tensor) and x.is_cuda), None)

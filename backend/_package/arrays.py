@@ -21,6 +21,8 @@ def run(package: Package, paths: Sequence[Path]) -> dict[str, np.ndarray]:
     described = package.signature["inputs"]
     arrays = _read(paths, [each["name"] for each in described])
     inputs = [_to_input(array, each) for array, each in zip(arrays, described, strict=True)]
+    if package.level.startswith(("sm_", "compute_")):
+        inputs = [each.cuda() if isinstance(each, torch.Tensor) else each for each in inputs]
     outputs = zip(package.signature["outputs"], package.run_flat(*inputs), strict=True)
     mutated = [(each, value) for each, value in zip(described, inputs, strict=True) if each["mutated"]]
     return {each["name"]: _to_array(value) for each, value in (*outputs, *mutated)}

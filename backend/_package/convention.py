@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from latebind._package import literals
+from latebind._package.checks import refusal
 from latebind._package.container import Json
 from latebind._torch_private.jagged import Jagged, is_jagged, jagged_from_parts, stored_values
 from latebind._torch_private.programs import SUPPORTED_NODES
@@ -59,7 +60,7 @@ class Convention:
 
 
 def _refuse(name: str, expected: str, got: object, error: type[Exception] = TypeError) -> Exception:
-    return error(f"argument {name!r}: expected {expected}, but got {got}")
+    return refusal(name, expected, got, error)
 
 
 def _flattener(node: Json, name: str) -> Flatten:

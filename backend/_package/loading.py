@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import operator
 import os
 import platform
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from latebind._package import container
+from latebind._package import checks, container
 from latebind._package.container import Container, PackageError
 from latebind._package.convention import Convention
 from latebind._torch_private.allocation import empty_strided_cpu
@@ -26,7 +25,7 @@ _DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 co
 class Package:
     """A loaded package, called like its model. It has its own copy of the buffers that the model mutates.
 
-    `cpu_level` names the code that was chosen for this processor.
+    `level` names the code that was chosen for this machine, such as "x86-64-v3" or "sm_90".
     """
 
     def __init__(self, file: Container) -> None:
@@ -34,7 +33,7 @@ class Package:
         self._mutated = [n for n, each in enumerate(self.signature["inputs"]) if each["mutated"]]
         self._direct_count = -1 if self._mutated else self._convention.direct_count
         self._result = self._convention.result
-        self._run, self.cpu_level = _open_native(file)
+        self._run, self.level = (_open_cuda if file.manifest["target"] == "cuda" else _open_native)(file)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == self._direct_count and not kwargs:
@@ -60,8 +59,15 @@ def load(path: str | os.PathLike[str]) -> Package:
     file = container.read(path)
     try:
         return Package(file)
-    except (RuntimeError, OSError) as error:
+    except (RuntimeError, OSError, ImportError) as error:
         raise PackageError(error, path) from None
+
+
+def _open_cuda(file: Container) -> tuple[Callable[..., list[Any]], str]:
+    from latebind._package.cuda_instance import CudaInstance  # It needs Triton.
+
+    instance = CudaInstance(file)
+    return instance, instance.level
 
 
 def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
@@ -77,7 +83,7 @@ def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
         "libtorch": os.fsencode(libraries.blas_path() or "libtorch_cpu.so"),
         "tensor_type": torch.Tensor,
         "strided": torch.strided,
-        "resolve": _resolve,
+        "resolve": checks.resolve,
     }
     address = ctypes.addressof(ctypes.c_char.from_buffer(file.memory))
     return _host(bytes(file.blob(file.manifest["python_host"])))(
@@ -96,26 +102,3 @@ def _host(code: bytes) -> Callable[..., Any]:
     function.argtypes = [ctypes.py_object, ctypes.c_void_p, ctypes.c_size_t, ctypes.py_object]
     function.restype = ctypes.py_object
     return function
-
-
-def _resolve(value: Any, name: str, dtype: torch.dtype | None, is_mutated: bool) -> Any:
-    """What the host calls for an argument that is not plainly an integer, or a tensor of this dtype."""
-
-    def refuse(expected: str, got: object, error: type[Exception] = ValueError) -> Exception:
-        return error(f"argument {name!r}: expected {expected}, but got {got}".replace(" torch.", " "))
-
-    if dtype is None:
-        if not hasattr(value, "__index__"):
-            raise refuse("an integer", type(value).__name__, TypeError)
-        return operator.index(value)
-    if not isinstance(value, torch.Tensor):
-        raise refuse("a tensor", type(value).__name__, TypeError)
-    if value.is_nested or value.layout != torch.strided:
-        raise refuse("a dense tensor", "a nested one" if value.is_nested else f"layout {value.layout}")
-    if not value.is_cpu:
-        raise refuse("a tensor on the CPU", f"one on {value.device}")
-    if value.dtype != dtype:
-        raise refuse(f"dtype {dtype}", value.dtype)
-    if is_mutated and (value.is_conj() or value.is_neg()):
-        raise refuse("a tensor that the model can write to", "a conjugated or negated view")
-    return value.resolve_conj().resolve_neg()

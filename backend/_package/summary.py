@@ -14,13 +14,13 @@ def summarise(file: Container) -> str:
     stored = {each["data"]["offset"]: each["data"]["size"] for each in frozen}
     sections: dict[str, Iterable[str]] = {
         "format": [f"version {file.version}, written by latebind {manifest['latebind']}"],
-        "target": [f"{manifest['target']}, {manifest['architecture']}"],
+        "target": [", ".join(dict.fromkeys([manifest["target"], manifest["architecture"]]))],
         "inputs": map(_tensor, signature["inputs"]),
         "where": (_range(number, bounds) for number, bounds in enumerate(signature["dimensions"])),
         "outputs": map(_tensor, signature["outputs"]),
         "state": (_tensor(each) for each in weights if each["state"]),
         "weights": [f"{len(frozen)} tensors, {sum(stored.values()):,} bytes"],
-        "code": (f"{each['level']}, {each['data']['size']:,} bytes" for each in manifest["code"]),
+        "code": [", ".join(each["level"] for each in manifest["code"])],
         "libraries": (f"{each['name']}, {each['data']['size']:,} bytes" for each in manifest["libraries"]),
     }
     return "\n".join(

@@ -22,12 +22,6 @@ ARCHITECTURES = (80, 90)
 _compiled_before = set()
 
 
-def pytest_collection_modifyitems(config, items):
-    if not torch.cuda.is_available():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
-
-
 class Target:
     def __init__(self, device):
         self.device, self.graphs, self.size_reads, self.status_reads = device, [], 0, 0

@@ -11,11 +11,16 @@ from pathlib import Path
 import torch
 
 from latebind import _cpu, runtime_ext
+from latebind._export.flatten import FlatProgram
 from latebind._package.container import Blobs, Json
+from latebind._pipeline import first_gpu
 from latebind.codegen.cpp import print_program
 from latebind.codegen.toolchain import Runtime, Toolchain
 from latebind.lowering import ir
+from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError
+from latebind.lowering.passes import optimise
+from latebind.lowering.verifier import verify
 from latebind.runtime_ext import libraries
 
 # By architecture, lowest first. The hosts are built for the lowest, since they do the choosing.
@@ -31,7 +36,19 @@ def _toolchains() -> dict[str, Toolchain]:
     return {level: toolchain.portable(level) for level in _LEVELS[platform.machine()]}
 
 
-def add_code(program: ir.Program, blobs: Blobs) -> Json:
+def lower(flat: FlatProgram) -> ir.Program:
+    if device := first_gpu(flat.graph):
+        raise CompileError(
+            f"latebind cannot package a program with tensors on {device} for the CPU.",
+            advice='Pass target="cuda", or export the model on the CPU.',
+        )
+    program = lower_graph(flat.graph, flat.constant_inputs)
+    optimise(program)
+    verify(program)
+    return program
+
+
+def add_code(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
     """Returns the members of the manifest that locate it."""
     source, toolchains = print_program(program).source, _toolchains()
     bundled = _xnnpack() if _uses_xnnpack(program) else {}

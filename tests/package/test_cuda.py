@@ -1,0 +1,95 @@
+"""CUDA packages are built with no GPU. They run in Triton's interpreter and, where there is one, on a GPU."""
+
+import ctypes
+import subprocess
+
+import pytest
+import torch
+import triton.language  # noqa: F401 (before any test sets TRITON_INTERPRET, so that it can still compile)
+from support import assert_agrees
+from torch.export import Dim
+
+import latebind
+from latebind._package import container
+from latebind.runtime_ext.gpu.driver import Driver
+from latebind.runtime_ext.gpu.packaged import best_code
+
+
+class Running(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.arange(6.0).view(3, 2))
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x, keep):
+        kept = x[keep] @ self.weight
+        self.total += kept.sum(0)
+        x *= 2
+        return kept, self.total
+
+
+@pytest.fixture(scope="module")
+def running(folder):
+    example, rows = (torch.ones(5, 3), torch.arange(5) > 1), Dim("rows", max=100)
+    program = latebind.export(Running(), example, dynamic_shapes=({0: rows}, {0: rows}))
+    return latebind.package(program, folder / "running.lbp", target="cuda")
+
+
+def check(run, device):
+    calls = [(torch.randn(3, n, device=device).t(), torch.rand(n, device=device) < 0.6) for n in (1, 0, 50)]
+    assert_agrees(run, Running().to(device), calls, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match=r"'keep': .* to be 50, to match .* of 'x', but got 1"):
+        run(calls[2][0], calls[0][1])
+    with pytest.raises(ValueError, match=r"'x': .* at most 100, but got 101"):
+        run(torch.ones(101, 3, device=device), calls[0][1])
+
+
+def test_the_host_program_runs_in_the_interpreter(running, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    check(latebind.load(running), "cpu")
+
+
+@pytest.mark.gpu
+def test_it_runs_on_a_gpu(running):
+    check(latebind.load(running), "cuda")
+
+
+def test_it_is_refused_without_a_gpu_and_from_c(running, example, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(latebind.PackageError, match="finds no GPU"):
+        latebind.load(running)
+    assert "needs latebind.load" in subprocess.run([example, running], capture_output=True, text=True).stderr
+
+
+def test_each_gpu_gets_code_that_it_can_run(running):
+    file = container.read(running)
+    for capability, level in {
+        (8, 0): "sm_80",
+        (8, 9): "sm_80",
+        (9, 0): "sm_90",
+        (12, 0): "compute_80",
+    }.items():
+        code = best_code(file.manifest["code"], capability)
+        images = [bytes(file.blob(each["data"])) for variants in code["kernels"] for each in variants]
+        assert code["level"] == level
+        assert images
+        assert all(b".target sm_80" in each if code["is_ptx"] else each[:4] == b"\x7fELF" for each in images)
+    with pytest.raises(RuntimeError, match=r"capability 7\.5"):
+        best_code(file.manifest["code"], (7, 5))
+
+
+def test_a_launch_passes_the_driver_every_parameter():
+    launches = []
+
+    class Library:
+        def __getattr__(self, name):
+            return lambda *arguments: 0
+
+        def cuLaunchKernel(self, function, *arguments):
+            *shape, stream, places, _ = arguments
+            launches.append((shape, stream.value, [ctypes.c_int64.from_address(at).value for at in places]))
+            return 0
+
+    kernel = {"name": "k", "threads": 128, "shared_bytes": 16, "parameter_count": 4}
+    Driver(0, Library()).launcher(b"", kernel)(1 << 40, (3, 2, 1), (1 << 45, -7))
+    assert launches == [([3, 2, 1, 128, 1, 1, 16], 1 << 40, [1 << 45, -7, 0, 0])]
