@@ -25,7 +25,9 @@ def lower_graph(
     module: fx.GraphModule, constant_inputs: Collection[int] = (), native_devices: Collection[str] = ("cpu",)
 ) -> ir.Program:
     """The IR of a functional ATen graph, which may end by copying into its inputs."""
-    return _Boundary(Importer(frozenset(native_devices))).lower(module, constant_inputs)
+    return _Boundary(Importer(frozenset(native_devices), bool(constant_inputs))).lower(
+        module, constant_inputs
+    )
 
 
 class _Boundary:

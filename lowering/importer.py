@@ -39,6 +39,7 @@ class Subgraph:
 @dataclass
 class Importer:
     native_devices: frozenset[str]
+    freezes: bool  # whether weights are constants, so that the graph's own tensors may be packed too
     b: Builder = field(default_factory=Builder)
     traced: TracedSizes = field(default_factory=TracedSizes)
     env: Environment = field(default_factory=ChainMap)
@@ -143,7 +144,7 @@ class Importer:
         if not isinstance(held, torch.Tensor):
             return held
         shape = tuple(map(sizes.size, held.shape))
-        value = Value(held.dtype, shape, held.device, dense_strides(shape), frozen=True)
+        value = Value(held.dtype, shape, held.device, dense_strides(shape), frozen=self.freezes)
         self.constants[value] = held
         return value
 

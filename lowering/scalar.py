@@ -30,6 +30,7 @@ from latebind.lowering.expr import (
     Var,
     indices_of,
     loads,
+    walk,
 )
 from latebind.lowering.functions import FUNCTIONS
 from latebind.lowering.sizes import Size, SizeLike
@@ -199,14 +200,23 @@ def guard(condition: ExprLike, then: ExprLike, otherwise: ExprLike) -> Expr:
 
 
 def load(value: Value, indices: Sequence[ExprLike]) -> Expr:
-    at = tuple(ORIGIN if extent == 1 else lift(i) for i, extent in zip(indices, value.shape, strict=True))
-    return Load(value, at) if value.formula is None else element(value.formula, value.shape, at)
+    general = Load(value, indices_of(value.shape)) if value.formula is None else value.formula
+    return element(general, value.shape, [lift(index) for index in indices])
 
 
 def element(body: Expr, shape: Sequence[Size], indices: Sequence[Expr]) -> Expr:
     """`body`, which is written for `indices_of(shape)`, at other indices."""
-    pairs = zip(indices_of(shape), indices, strict=True)
-    return substitute(body, {var: index for var, index in pairs if isinstance(var, Var)})
+    pairs = list(zip(indices_of(shape), indices, strict=True))
+    result = substitute(body, {var: index for var, index in pairs if isinstance(var, Var)})
+    # An index must be in range even where the element is the same for every index.
+    for ignored in (index for var, index in pairs if var not in body.free):
+        for check in (part for part in walk([ignored]) if isinstance(part, Index)):
+            inside = (check.position >= -check.size * int(check.wrap_negative)) & (
+                check.position < check.size
+            )
+            failure = Failure(check.failure.error, "an index is out of bounds", check.failure.location)
+            result = require(inside, result, failure)
+    return result
 
 
 def checked_index(position: Expr, size: Size, wrap_negative: bool, failure: Failure) -> Expr:

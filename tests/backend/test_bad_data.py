@@ -46,6 +46,15 @@ def test_a_bad_index_raises_even_if_its_row_is_dropped_afterwards():
     assert_agrees(compiled(lookup), lookup, calls)
 
 
+@pytest.mark.parametrize("table", [lambda x: x[:1], torch.zeros_like, lambda x: (x[0] + 1).expand(9, 3)])
+def test_a_bad_index_raises_even_if_every_row_is_the_same(table):
+    def lookup(x, index):
+        return table(x)[index]
+
+    calls = [(torch.randn(9, 3), torch.tensor([0, last, 0, -1])) for last in (0, 9, -10, -1)]
+    assert_agrees(compiled(lookup), lookup, calls)
+
+
 def test_a_bad_scatter_writes_nothing_outside_its_tensor():
     def add_rows(out, index, rows):
         out.index_add_(0, index, rows)

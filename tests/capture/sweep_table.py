@@ -94,6 +94,7 @@ add(
     quantile=lambda x: x.quantile(0.3, dim=0),
     unique=lambda x: labels(x).unique(return_inverse=True, return_counts=True),
     unique_dim=lambda x: labels(x).unique(dim=0),
+    unique_last_dim=lambda x: (labels(x).unique(dim=-1), labels(x).unique_consecutive(dim=-1)),
     unique_consecutive=lambda x: labels(x).flatten().unique_consecutive(return_counts=True),
     bincount=lambda x: labels(x).flatten().bincount(),
     histc=lambda x: x.detach().histc(4, -2, 2),
