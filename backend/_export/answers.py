@@ -17,7 +17,6 @@ from latebind._export.interruptions import (
     Refusal,
     current_location,
     program_frames,
-    replayed_trace,
 )
 from latebind._export.regions import assume
 
@@ -45,7 +44,7 @@ class Answers:
 
     @staticmethod
     def _can_convert(frame: types.FrameType) -> bool:
-        if replayed_trace.get() is not None or frame.f_code.co_qualname.endswith(CONVERTED):
+        if frame.f_code.co_qualname.endswith(CONVERTED):
             return False
         return sources.find_definition(frame.f_code, frame.f_globals) is not None
 
@@ -70,7 +69,7 @@ class Answers:
 
     def _has_no_source(self) -> bool:
         frame = next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
-        if self.inside_pytorch or frame is None or replayed_trace.get() is not None:
+        if self.inside_pytorch or frame is None:
             return False
         return not frame.f_code.co_qualname.endswith(CONVERTED)
 

@@ -36,14 +36,20 @@ _FUNCTIONS: dict[str, Any] = {
         "StrictGreaterThan": operator.gt,
         "GreaterThan": operator.ge,
         "Not": torch.sym_not,
-        "Abs": operator.abs,
         "ToFloat": torch.sym_float,
         "TruncToInt": math.trunc,
-        "FloorToInt floor": math.floor,
-        "CeilToInt ceiling": math.ceil,
         "Identity": operator.pos,
     }.items()
     for name in names.split()
+}
+_ON_TENSORS = {
+    "Abs": "abs",
+    "CeilToInt": "ceil",
+    "FloorToInt": "floor",
+    "RoundToInt": "round",
+    "TruncToFloat": "trunc",
+    "ceiling": "ceil",
+    "floor": "floor",
 }
 
 
@@ -55,8 +61,8 @@ def compute(graphs: Graphs, expr: Any) -> Any:
         return graphs.call(torch.sym_ite, [graphs.number(part) for part in parts], value)
     if kind == "ITE":
         return graphs.number(expr.to_nnf())
-    if kind in ("RoundToInt", "TruncToFloat") or kind.startswith("OpaqueUnaryFn_"):
-        name = {"RoundToInt": "round", "TruncToFloat": "trunc"}.get(kind, kind.partition("_")[2])
+    if kind in _ON_TENSORS or kind.startswith("OpaqueUnaryFn_"):
+        name = _ON_TENSORS.get(kind, kind.partition("_")[2])
         return _through_tensor(graphs, getattr(aten, name).default, expr.args[0], value)
     if kind not in _FUNCTIONS:
         raise Refusal(f"cannot export the arithmetic `{expr}`.", "Do it on tensors rather than on numbers.")

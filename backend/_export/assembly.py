@@ -16,8 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from latebind._export.cleanup import prune
 from latebind._export.inputs import Inputs
-from latebind._export.operators import JAGGED_PARTS
-from latebind._export.relabelling import Relabelling
+from latebind._torch_private.fake_tensors import symbols_in, value_range
 from latebind._torch_private.programs import TreeSpec, new_program, rename
 
 _MARK = {"latebind": 1}
@@ -64,13 +63,8 @@ def assemble(
     for node in reversed([*lifted, *inputs.placeholders]):
         if node is not (first := next(iter(graph.nodes))):
             first.prepend(node)
-    labels = Relabelling(inputs)
-    module = _module(graph, labels, itertools.count())
+    module = _module(graph, itertools.count())
     module.meta["custom"] = dict(_MARK)
-    for node in inputs.placeholders:
-        if not any(user.target is JAGGED_PARTS for user in node.users):
-            for size in getattr(node.meta["val"], "shape", ()):
-                labels.declare(size)
     input_specs = [
         specs.InputSpec(
             each.kind, _argument(node), each.name, each.persistent if each.kind is InputKind.BUFFER else None
@@ -88,8 +82,25 @@ def assemble(
     call = ModuleCallSignature([], [], convention.in_spec, out_spec, convention.argument_names)
     signature = specs.ExportGraphSignature(input_specs, output_specs)
     return new_program(
-        module, signature, (state, constants), labels.ranges, [ModuleCallEntry("", call)], convention.example
+        module,
+        signature,
+        (state, constants),
+        _ranges(inputs, module),
+        [ModuleCallEntry("", call)],
+        convention.example,
     )
+
+
+def _ranges(inputs: Inputs, module: fx.GraphModule) -> dict[Any, Any]:
+    """An input's range is the declared one. Whatever tracing has learnt beyond that, the graph checks."""
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    symbols = symbols_in([node.meta.get("val") for graph in graphs for node in graph.nodes])
+    ranges = {symbol: inputs.world.bounds(symbol) for symbol in sorted(symbols, key=str)}
+    for symbol in symbols & inputs.symbols.keys():
+        ranges[symbol] = value_range(
+            inputs.symbols[symbol].declared.low, inputs.symbols[symbol].declared.high
+        )
+    return ranges
 
 
 def _lift(inputs: Inputs, held: Sequence[Held]) -> dict[fx.Node, Held]:
@@ -114,15 +125,13 @@ def _lift(inputs: Inputs, held: Sequence[Held]) -> dict[fx.Node, Held]:
     return dict(sorted(lifted.items(), key=lambda pair: list(_PREFIXES).index(pair[1].kind)))
 
 
-def _module(graph: fx.Graph, labels: Relabelling, numbers: Any) -> fx.GraphModule:
+def _module(graph: fx.Graph, numbers: Any) -> fx.GraphModule:
     subgraphs = {}
     for node in graph.nodes:
         if node.op == "get_attr":
             node.target = f"region_{next(numbers)}"
             rename(node, node.target)
-            subgraphs[node.target] = _module(node.meta.pop("graph"), labels, numbers)
-        elif "val" in node.meta:
-            node.meta["val"] = labels.value(node.meta["val"])
+            subgraphs[node.target] = _module(node.meta.pop("graph"), numbers)
     return fx.GraphModule(subgraphs, graph)
 
 
@@ -134,7 +143,7 @@ def _argument(node: Any) -> Any:
         Tensor: specs.TensorArgument,
         torch.SymInt: specs.SymIntArgument,
         torch.SymFloat: specs.SymFloatArgument,
-        torch.SymBool: specs.SymBoolArgument,
+        torch.SymBool: specs.SymIntArgument,  # A saved signature has no kind for it.
     }
     kind = next((argument for each, argument in kinds.items() if isinstance(value, each)), None)
     return kind(node.name) if kind else specs.ConstantArgument(node.name, value)

@@ -15,6 +15,8 @@ from torch.export.graph_signature import InputKind
 from latebind._export import operators
 from latebind._export.assembly import is_ours
 from latebind._export.foreign import export_again
+from latebind._export.relabelling import Relabelling
+from latebind._torch_private.fake_tensors import symbols_in
 from latebind._torch_private.programs import TreeSpec, size_ranges
 
 aten = torch.ops.aten
@@ -93,7 +95,8 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
     """Takes a program from `latebind.export`, or from `torch.export`, which is traced again first."""
     if not is_ours(program):
         program = export_again(program)
-    module = _copy_with_views(program.graph_module)
+    labels = Relabelling(_input_ranges(program))
+    module = _copy(program.graph_module, labels)
     graph = module.graph
     mutated = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
@@ -122,19 +125,31 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
     module.recompile()
     sizes = [size for each in inputs if isinstance(each, UserInput) for size in (*each.shape, each.value)]
     names = {size.name for size in sizes if isinstance(size, Dimension)}
-    ranges = {name: bounds for name, bounds in size_ranges(program).items() if name in names}
+    ranges = {name: bounds for name, bounds in labels.ranges.items() if name in names}
     in_spec, out_spec = program.call_spec
     return FlatProgram(module, inputs, ranges, in_spec, out_spec, jagged_inputs, jagged_outputs)
 
 
-def _copy_with_views(module: fx.GraphModule) -> fx.GraphModule:
+def _input_ranges(program: ExportedProgram) -> dict[Any, tuple[int, int | None]]:
+    graph, ranges = program.graph, size_ranges(program)
+    given = (
+        *graph.find_nodes(op="placeholder"),
+        *graph.find_nodes(op="call_function", target=operators.JAGGED_PARTS),
+    )
+    symbols = symbols_in([node.meta["val"] for node in given])
+    return {symbol: ranges[symbol.name] for symbol in sorted(symbols, key=lambda x: (len(x.name), x.name))}
+
+
+def _copy(module: fx.GraphModule, labels: Relabelling) -> fx.GraphModule:
     """A program reshapes, since it may be given any strides. To lowering, every reshape is a view."""
     graph = copy.deepcopy(module.graph)
     for node in graph.nodes:
+        if "val" in node.meta:
+            node.meta["val"] = labels.value(node.meta["val"])
         if node.target is aten.reshape.default:
             node.target = aten.view.default
     names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
-    return fx.GraphModule({name: _copy_with_views(getattr(module, name)) for name in names}, graph)
+    return fx.GraphModule({name: _copy(getattr(module, name), labels) for name in names}, graph)
 
 
 def _take_parts_as_inputs(node: fx.Node, split: Any) -> list[tuple[Part, fx.Node]]:

@@ -90,16 +90,16 @@ class Frame:
     def _unless(self, flag: Cell, block: Block) -> None:
         skipped = flag.cell_contents
 
-        def skip() -> None:
-            for each in self._flags:
-                if identity(each.cell_contents) == identity(skipped):
-                    each.cell_contents = True
-
         def go_on() -> None:
             self._start_block()
             block()
 
-        regions.branch(self, skipped, skip, go_on)
+        regions.branch(self, skipped, lambda: self._know_set(skipped), go_on)
+
+    def _know_set(self, condition: Any) -> None:
+        for flag in self._flags:
+            if identity(flag.cell_contents) == identity(condition):
+                flag.cell_contents = True
 
     def _start_block(self) -> None:
         self._set_flags(False)
@@ -144,16 +144,24 @@ class Frame:
     def repeat(self, test: Block, body: Block, otherwise: Block) -> None:
         """`while`: steps are unrolled for as long as the test has an answer."""
 
+        answers = []
+
+        def recorded_test() -> Any:
+            answers.append(truth(test()))
+            return answers[-1]
+
         def step() -> Any:
             self._step(body)
-            return self._goes_on(test)
+            return self._goes_on(recorded_test)
 
         with self._own_flags():
-            condition = truth(test())
+            condition = recorded_test()
             while condition is True:
                 condition = step()
             if condition is not False:
                 regions.loop(self, condition, step)
+                if all(answer is True for answer in answers):
+                    self._know_set(self._broke.cell_contents)
             self._end_loop(otherwise)
 
     @contextlib.contextmanager
@@ -218,6 +226,8 @@ class Frame:
         with self._variable(start) as position:
             if (condition := self._goes_on(has_more)) is not False:
                 regions.loop(self, condition, step)
+        if counted.length is None:
+            self._know_set(self._broke.cell_contents)
 
     # Comprehensions. `each(item)` gives two functions: whether to keep the item, and what to make of it.
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from latebind._export.operators import JAGGED_PARTS
+from latebind._export import arithmetic
+from latebind._export.operators import JAGGED_PARTS, REQUIRE
 from latebind._export.recorder import Recorder
 from latebind._torch_private.fake_tensors import formula, stored_values
 from latebind._torch_private.jagged import Jagged, is_jagged
@@ -54,6 +55,7 @@ class Inputs:
         self.symbols: dict[Any, InputSymbol] = {}
         self.placeholders: list[fx.Node] = []
         self._named: dict[str, Size] = {}
+        self._derived: list[tuple[fx.Node, int]] = []
         self._rows: dict[int, Jagged] = {}
 
     def add(self, leaf: Leaf) -> Any:
@@ -77,14 +79,25 @@ class Inputs:
         self._define(node)
         return self.recorder.track_input(value, node) if isinstance(value, Tensor) else value
 
-    def check_lower_bounds(self) -> None:
-        """`.module()` checks the declared ranges, but takes a lower bound of 1 or 2 to mean none."""
+    def check_declarations(self) -> None:
+        """`.module()` checks the rest itself, but no derived size and no lower bound of 1 or 2."""
         for symbol, each in self.symbols.items():
-            if each.declared.low in (1, 2):
-                bound = each.declared.low * each.declared.scale + each.declared.offset
-                self.graphs.require(
-                    symbol >= each.declared.low, f"{each.description} must be at least {bound}"
-                )
+            declared = each.declared
+            is_derived = (declared.scale, declared.offset) != (1, 0)
+            if declared.low in (1, 2) or is_derived:
+                bound = declared.low * declared.scale + declared.offset
+                self.graphs.require(symbol >= declared.low, f"{each.description} must be at least {bound}")
+            if is_derived and declared.high is not None:
+                bound = declared.high * declared.scale + declared.offset
+                self.graphs.require(symbol <= declared.high, f"{each.description} must be at most {bound}")
+        for node, dim in self._derived:
+            size = node.meta["val"].shape[dim]
+            actual = self.graphs.call(torch.ops.aten.sym_size.int, (node, dim), size)
+            expected = arithmetic.compute(self.graphs, formula(size))
+            agrees = self.graphs.call(operator.eq, (actual, expected), self.world.size(0, 1) == 1)
+            self.graphs.call(
+                REQUIRE, (agrees, f"{node.name}.shape[{dim}] breaks its declared relation"), None
+            )
 
     def _placeholder(self, name: str, value: Any) -> fx.Node:
         self.placeholders.append(self.graphs.root.placeholder(name, value))
@@ -107,7 +120,9 @@ class Inputs:
     def _define(self, node: fx.Node) -> None:
         """A size such as `2 * n + 1` also tells `n`."""
         self.graphs.define_from(node)
-        for size in map(formula, getattr(node.meta["val"], "shape", ())):
+        for dim, size in enumerate(map(formula, getattr(node.meta["val"], "shape", ()))):
+            if size.args:
+                self._derived.append((node, dim))
             for symbol in size.free_symbols:
                 self.graphs.define(symbol, functools.partial(self._solve, size, symbol))
 

@@ -124,7 +124,8 @@ class Joiner:
         key = tuple(map(identity, values))
         tensors = [value for value in present if isinstance(value, Tensor)]
         if not tensors:
-            return self._add(key, Slot(_widest(present), _CPU, ()), is_number=True)
+            number = _widest(present)
+            return self._add(key, Slot(torch.promote_types(number, torch.int64), _CPU, ()), number)
         like = tensors[0]
         if any((x.dim(), x.dtype, x.device) != (like.dim(), like.dtype, like.device) for x in tensors):
             raise Mismatch(present)
@@ -147,11 +148,11 @@ class Joiner:
     def _varying(self, key: Any) -> Varying:
         return self._sizes.setdefault(key, Varying(len(self._sizes)))
 
-    def _add(self, key: Any, slot: Slot, is_number: bool = False) -> Hole:
+    def _add(self, key: Any, slot: Slot, number: torch.dtype | None = None) -> Hole:
         if key not in self._slot_numbers:
             self._slot_numbers[key] = len(self.slots)
             self.slots.append(slot)
-        return Hole(self._slot_numbers[key], slot.dtype, slot.device, is_number)
+        return Hole(self._slot_numbers[key], slot.dtype, slot.device, number)
 
     def _growing(self, lists: Sequence[list[Any]]) -> Growing:
         grown = [each for each in lists if isinstance(each, GrowingList)]
@@ -193,7 +194,9 @@ class Joiner:
             0 if dim == axis else self.recorder.world.number(size) for dim, size in enumerate(shapes[0])
         )
         head = self._add(("list", *map(id, lists)), Slot(dtype, device, tuple(shape)))
-        return Growing(head, self._add(lengths, Slot(torch.int64, _CPU, ()), True), axis, of_numbers, empty)
+        return Growing(
+            head, self._add(lengths, Slot(torch.int64, _CPU, ()), torch.int64), axis, of_numbers, empty
+        )
 
     @staticmethod
     def _extent(items: list[Any], axis: int) -> Any:

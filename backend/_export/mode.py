@@ -50,11 +50,15 @@ class ExportMode(TorchFunctionMode):
         with self:
             if (result := self._trace_ourselves(func, args, kwargs)) is not NotImplemented:
                 return result
+        answered = set()
         with self._inside_pytorch():
-            try:
-                return _call(func, args, kwargs)
-            except UnansweredQuestion as question:
-                raise self.answers.refusal(question.cond) from question
+            while True:
+                try:
+                    return _call(func, args, kwargs)
+                except UnansweredQuestion as error:  # from a shape function, which gets no answers
+                    if error.cond in answered or self.answers.answer(error.cond) is None:
+                        raise self.answers.refusal(error.cond) from None
+                    answered.add(error.cond)
 
     def _with_fakes(self, value: Any) -> Any:
         if type(value) in (tuple, list):

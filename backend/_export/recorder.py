@@ -119,6 +119,10 @@ class Recorder(TorchDispatchMode):
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
             with self:  # Regions pass each other integers, but not bools.
                 return op(aten._to_copy.default(args[0], dtype=torch.int64)) != 0
+        if op in (aten.alias.default, aten.detach.default):
+            twin = op(*args)
+            self._views[id(twin)] = twin, self.view_of(args[0])
+            return twin
         if op in self._decompositions:
             with self:
                 result = self._decompositions[op](*args, **kwargs)

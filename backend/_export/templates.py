@@ -72,7 +72,7 @@ class Hole:
     slot: int
     dtype: torch.dtype
     device: torch.device
-    is_number: bool
+    number: torch.dtype | None  # A bool travels as an integer, so that each reading of it is one symbol.
 
     def take(self, value: Any, filled: Filled) -> None:
         if value is Missing.IGNORED or self.slot in filled:
@@ -85,7 +85,9 @@ class Hole:
         )
 
     def make(self, tensors: Sequence[Tensor]) -> Any:
-        return tensors[self.slot].item() if self.is_number else tensors[self.slot]
+        if self.number is None:
+            return tensors[self.slot]
+        return tensors[self.slot].item() != 0 if self.number == torch.bool else tensors[self.slot].item()
 
 
 def take_apart(value: Any) -> tuple[Any, list[Any]] | None:

@@ -81,7 +81,7 @@ def _attempt(
         ):
             stack.enter_context(context)
         args, kwargs = convention.in_spec.unflatten([inputs.add(leaf) for leaf in leaves])
-        inputs.check_lower_bounds()
+        inputs.check_declarations()
         for each in held:
             recorder.fake(each.tensor)
         try:

@@ -37,6 +37,15 @@ def example_of(size: Size) -> int:
     return size if isinstance(size, int) else size.node.hint
 
 
+def symbols_in(value: Any) -> set[sympy.Symbol]:
+    """Those of a node's value: a number, a tensor's layout or a sequence of them."""
+    if isinstance(value, torch.Tensor):
+        value = (*value.shape, *value.stride(), value.storage_offset())
+    if isinstance(value, list | tuple):
+        return set().union(*map(symbols_in, value))
+    return formula(value).free_symbols if isinstance(value, SYMBOLIC) else set()
+
+
 def value_range(low: int, high: int | None) -> Any:
     return ValueRanges(low, int_oo if high is None else high)
 
@@ -105,12 +114,11 @@ class FakeWorld:
     def bounds(self, symbol: sympy.Symbol) -> Any:
         return self.shape_env.var_to_range[symbol]
 
-    def adopt(self, symbol: sympy.Symbol, bounds: Any, example: int | None) -> None:
-        self.shape_env.var_to_range[symbol] = bounds
+    def adopt(self, symbol: sympy.Symbol, bounds: Any = None, example: int | None = None) -> None:
+        unknown = ValueRanges.unknown_int() if symbol.is_integer else ValueRanges.unknown()
+        self.shape_env.var_to_range[symbol] = bounds or unknown
         if example is not None:
             self.shape_env.add_backed_var_to_val(symbol, example)
-        else:
-            self.shape_env.unbacked_symint_counter += 1
 
     def stand_in(
         self, sizes: Any, strides: Any, start: Size, dtype: torch.dtype, device: Any

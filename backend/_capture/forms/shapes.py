@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._capture.table import dense, form
+from latebind._capture.table import dense, form, shape_rule
 from latebind._torch_private import builtins
 from latebind._torch_private.symbols import Size, is_late, known, require
 
@@ -21,6 +21,25 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None, *more: int) -
     for each in dims:
         bool(input.shape[each] == 1)
     return NotImplemented
+
+
+@shape_rule(torch.ops.aten.slice.Tensor)
+def slice_shape(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Any:
+    """One formula for `x[1:]` and `x[:-1]`, so that their sizes are seen to be equal."""
+    end = 0 if end is None or (isinstance(end, int) and end >= 2**62) else end or None
+    if (
+        not all(isinstance(number, int) for number in (start, end, step))
+        or start <= 0
+        or end > 0
+        or step != 1
+    ):
+        return NotImplemented
+    shape = list(x.shape)
+    if not is_late(shape[dim]) or known(shape[dim] >= start - end):
+        return NotImplemented
+    offset = x.storage_offset() + torch.sym_min(start, shape[dim]) * x.stride(dim)
+    shape[dim] = torch.sym_max(shape[dim] - start + end, 0)
+    return x.as_strided(shape, x.stride(), offset)
 
 
 def _tail(x: Tensor, dim: int, count: Size) -> Tensor:

@@ -1,0 +1,108 @@
+"""What cannot be captured is refused, with the line at fault and a way out."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+import latebind
+
+NAMES = {0: "cat", 1: "dog"}
+
+
+def list_of_strings(x):
+    names = []
+    if x.sum() > 0:
+        names.append("positive")
+    return x * len(names)  # here
+
+
+def key_from_data(x):
+    return x * len(NAMES[int(x.sum())])  # here
+
+
+def ranks_differ(x):
+    if x.sum() > 0:
+        x = x[None]
+    return x + 1  # here
+
+
+def none_or_tensor(x):
+    y = x if x.sum() > 0 else None
+    return torch.add(x, y)  # here
+
+
+def update_through_a_possible_alias(x):
+    y = x * 2 if x.sum() > 0 else x
+    y += 1  # here
+    return y
+
+
+def caught_exception(x):
+    try:
+        if x.sum() > 0:
+            raise ValueError("positive")  # here
+    except ValueError:
+        return -x
+    return x
+
+
+def leaves_pytorch(x):
+    return torch.from_numpy(x.numpy())  # here
+
+
+def rank_from_a_dynamic_size(x):
+    return x.squeeze()  # here
+
+
+def swallows_errors(x):
+    try:
+        return x[x > 0].squeeze()  # here
+    except:  # noqa: E722
+        return x
+
+
+def shared_list_grows(x):
+    pieces = alias = [x]
+    if x.sum() > 0:  # here
+        pieces.append(x)
+    return torch.cat(alias)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (list_of_strings, "a list of 1 or a list of 0"),
+        (key_from_data, "cannot"),
+        (ranks_differ, "a 2-d float32 tensor or a 1-d float32 tensor"),
+        (none_or_tensor, "None or not"),
+        (update_through_a_possible_alias, "out of place"),
+        (caught_exception, "is then caught"),
+        (leaves_pytorch, "only PyTorch's operators"),
+        (rank_from_a_dynamic_size, r"x.shape\[0\] == 1"),
+        (swallows_errors, "give squeeze its dimension"),
+        (shared_list_grows, "only one local variable"),
+    ],
+)
+def test_refusal_names_the_line(function, words):
+    code = function.__code__
+    with pytest.raises(latebind.CaptureError, match=words) as refusal:
+        latebind.export(function, (torch.ones(3),), dynamic_shapes=({0: Dim("n")},))
+    assert f"in {function.__name__}\n" in str(refusal.value)
+    assert "# here" in str(refusal.value)
+    assert function.__code__ is code
+
+
+def test_a_function_without_source_is_refused():
+    function = eval("lambda x: x + 1 if x.shape[0] else x")
+    with pytest.raises(latebind.CaptureError, match="source is not available"):
+        latebind.export(function, (torch.ones(3),), dynamic_shapes=({0: Dim.AUTO},))
+
+
+def test_a_hint_is_narrowed_only_with_a_warning_and_a_check():
+    with pytest.warns(UserWarning, match=r"needs x.shape\[0\] != 1"):
+        run = latebind.export(
+            rank_from_a_dynamic_size, (torch.ones(3),), dynamic_shapes=({0: Dim.AUTO},)
+        ).module()
+    assert run(torch.ones(0)).shape == (0,)
+    with pytest.raises(RuntimeError, match=r"needs x.shape\[0\] != 1"):
+        run(torch.ones(1))
