@@ -131,7 +131,6 @@ def _traced_parts(b: Builder) -> tuple[bool, bool]:
 
 
 lowers("unique_dim")(lambda b, x, dim, *_: _unique_slices(b, x, dim, False, _traced_parts(b)))
-lowers("unique_dim_consecutive")(lambda b, x, dim, *_: _unique_slices(b, x, dim, True, _traced_parts(b)))
 
 
 @lowers("unique_consecutive")

@@ -438,9 +438,8 @@ FIXED_SIZES = [
     lambda kernel: F.interpolate(kernel, (2, 5), mode="bicubic", antialias=True),
     lambda kernel, grid: F.grid_sample(kernel, grid[:4, ..., :2], "bicubic", "border", False),
     lambda x: (x.sgn(), torch.fft.rfft(x, dim=0)),
-    lambda x, mask: (x.masked_select(mask), x.std(0), torch.var_mean(x, 1), torch.std_mean(x)),
+    lambda x, mask: (aten.masked_select(x, mask), x.std(0), torch.var_mean(x, 1), torch.std_mean(x)),
     lambda taps: (F.pad(taps, (2, 1, 3, -1), "reflect"), F.pad(taps, (2, -1), "replicate")),
-    lambda tied: aten.unique_dim_consecutive(tied.detach()[:, :2], 0, True, True),
     lambda matrix, ids: _rearranged(torch.complex(matrix, matrix.flip(0)).detach(), ids),
     # Exported programs and decompositions hold these.
     lambda x, count: (
