@@ -92,10 +92,7 @@ class Expr(metaclass=_Interned):
         raise TypeError("an expression has no truth value while compiling")
 
 
-node = dataclass(frozen=True, eq=False, repr=False)
-
-
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Const(Expr):
     value: Number
     type: torch.dtype
@@ -105,7 +102,7 @@ class Const(Expr):
         return self.type
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Var(Expr):
     """A loop variable in [0, extent). Levels count from the outermost loop."""
 
@@ -121,7 +118,7 @@ class Var(Expr):
         return frozenset([self])
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Affine(Expr):
     """`constant + sum(atom * coefficient)` in int64. With no terms, it is a size."""
 
@@ -137,7 +134,7 @@ class Affine(Expr):
         return (*(coefficient for _, coefficient in self.terms), self.constant)
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Division(Expr):
     """The quotient or remainder of a position, which is never negative, by a positive size."""
 
@@ -154,7 +151,7 @@ class Division(Expr):
         return (self.divisor,)
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Load(Expr):
     """An element, at indices that are in range. It has the computed dtype of its tensor."""
 
@@ -170,7 +167,7 @@ class Load(Expr):
         return self.indices
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Apply(Expr):
     """A pointwise function from `functions.FUNCTIONS`, which never fails."""
 
@@ -187,7 +184,7 @@ class Apply(Expr):
         return self.arguments
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Convert(Expr):
     """A change of computed dtype or, for a narrow `target`, the rounding of storing and loading."""
 
@@ -203,7 +200,7 @@ class Convert(Expr):
         return (self.operand,)
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Guard(Expr):
     """A choice that evaluates only the side taken: the other neither loads nor fails."""
 
@@ -229,7 +226,7 @@ class Failure:
     location: Location | None
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Index(Expr):
     """A position from data, checked against `size`. The failure shows the position and the size."""
 
@@ -247,7 +244,7 @@ class Index(Expr):
         return (self.size,)
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Require(Expr):
     """`operand`, or a failure where the condition is false."""
 
@@ -264,7 +261,7 @@ class Require(Expr):
         return (self.condition, self.operand)
 
 
-@node
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Expr):
     """Combines `body` over the values of `var` in [start, stop) that satisfy `where`."""
 

@@ -214,10 +214,12 @@ class Importer:
 
 def rule_for(node: fx.Node) -> Rule | None:
     target = node.target
-    if not isinstance(target, torch._ops.OperatorBase):
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        name = f"{target.namespace}::{target.name()}"
+    elif isinstance(target, torch._ops.OpOverload):
+        name = target.name()
+    else:
         return None
-    is_region = isinstance(target, torch._ops.HigherOrderOperator)
-    name = f"{target.namespace}::{target.name()}" if is_region else target.name()
     rule = RULES.get(name)
     return COMPLEX_RULES.get(name) if _has_complex(node) and not (rule and rule.any_dtype) else rule
 

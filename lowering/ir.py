@@ -19,8 +19,6 @@ from latebind.lowering.values import Storage, Value
 Operand: TypeAlias = Value | Expr
 Definition: TypeAlias = Value | Symbol
 
-operation = dataclass(eq=False)
-
 
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, list | tuple | dict):
@@ -38,7 +36,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-@operation
+@dataclass(eq=False)
 class Op:
     results: list[Any]  # of Definition
     _: KW_ONLY
@@ -84,7 +82,7 @@ class Op:
             setattr(self, name, new)
 
 
-@operation
+@dataclass(eq=False)
 class Kernel(Op):
     """An operation that becomes a loop nest over `vars`."""
 
@@ -97,7 +95,7 @@ class Kernel(Op):
         return tuple(var.extent for var in self.vars)
 
 
-@operation
+@dataclass(eq=False)
 class Map(Kernel):
     """Each result's element at `indices_of(shape)` is its body. Shorter results use the outer loops."""
 
@@ -109,7 +107,7 @@ class Map(Kernel):
         return max((vars_of(result.shape) for result in self.results), key=len)
 
 
-@operation
+@dataclass(eq=False)
 class Scan(Kernel):
     """The running combination of `body` along the variable `along`, each element included."""
 
@@ -123,7 +121,7 @@ class Scan(Kernel):
         return vars_of(self.result.shape)
 
 
-@operation
+@dataclass(eq=False)
 class Scatter(Kernel):
     """`base`, after writing or combining `update` at `indices`, in order, wherever `where` holds.
 
@@ -144,7 +142,7 @@ class Scatter(Kernel):
         return self.domain
 
 
-@operation
+@dataclass(eq=False)
 class Filter(Kernel):
     """The values of `var` that satisfy `predicate`, in order, and their count."""
 
@@ -161,12 +159,12 @@ class Filter(Kernel):
         return (self.var,)
 
 
-@operation
+@dataclass(eq=False)
 class Empty(Op):
     """A tensor whose elements are all written later, or never read."""
 
 
-@operation
+@dataclass(eq=False)
 class View(Op):
     """The memory of `source` from element `start` on, seen with the result's strides."""
 
@@ -179,7 +177,7 @@ class View(Op):
         return (self.start,)
 
 
-@operation
+@dataclass(eq=False)
 class Call(Op):
     """A routine of `library.ROUTINES`, which fills its results."""
 
@@ -188,7 +186,7 @@ class Call(Op):
     operand_fields = ("arguments",)
 
 
-@operation
+@dataclass(eq=False)
 class Fallback(Op):
     """An operator that runs in ATen. Its results are dense tensors; numbers come back as 0-d ones.
 
@@ -207,7 +205,7 @@ class Fallback(Op):
         return self.impure
 
 
-@operation
+@dataclass(eq=False)
 class Define(Op):
     """Computes an integer on the host, for use in sizes."""
 
@@ -215,7 +213,7 @@ class Define(Op):
     operand_fields = ("value",)
 
 
-@operation
+@dataclass(eq=False)
 class Check(Op):
     """Fails unless `condition` holds, showing the integers `shown` in the message."""
 
@@ -229,7 +227,7 @@ class Check(Op):
         return True
 
 
-@operation
+@dataclass(eq=False)
 class Store(Op):
     """Overwrites an input of the program. Stores come last."""
 
@@ -242,7 +240,7 @@ class Store(Op):
         return True
 
 
-@operation
+@dataclass(eq=False)
 class Yield(Op):
     """Ends a block. A program may also return None and other constants."""
 
@@ -266,7 +264,7 @@ class Block:
         return last.values
 
 
-@operation
+@dataclass(eq=False)
 class If(Op):
     """The results are what the chosen block yields: tensors of its own, and integers."""
 
@@ -280,7 +278,7 @@ class If(Op):
         return (self.then, self.otherwise)
 
 
-@operation
+@dataclass(eq=False)
 class Loop(Op):
     """Runs `body` while a condition holds: `condition` at first, then the last value that it yields.
 
@@ -297,7 +295,7 @@ class Loop(Op):
         return (self.body,)
 
 
-@operation
+@dataclass(eq=False)
 class Allocate(Op):
     """Added by memory planning, like `Free`."""
 
@@ -308,7 +306,7 @@ class Allocate(Op):
         return self.storage.first.shape
 
 
-@operation
+@dataclass(eq=False)
 class Free(Op):
     storage: Storage
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv3d_weight
 
 Shapes = Sequence[Sequence[int]]
 
@@ -136,7 +137,7 @@ def convolution(
 
 @routine
 def convolution_weight_gradient(shapes: Shapes, grad: Tensor, images: Tensor, **how: Any) -> list[Tensor]:
-    return [torch.nn.grad.conv3d_weight(images, shapes[0], grad, **how)]
+    return [conv3d_weight(images, shapes[0], grad, **how)]
 
 
 def _transformed(shapes: Shapes, rows: Tensor, scale: float, transform: Callable[[], Tensor]) -> list[Tensor]:

@@ -36,10 +36,8 @@ class _Geometry:
     def of(weight: Value, *settings: Any) -> _Geometry:
         if not weight.dtype.is_floating_point:
             raise Unsupported("it convolves integers")
-        dims = weight.rank - 2
-        return _Geometry(
-            weight.shape[2:], *(per_dim(s, dims) if isinstance(s, Sequence) else s for s in settings)
-        )
+        spelled: list[Any] = [per_dim(s, weight.rank - 2) if isinstance(s, Sequence) else s for s in settings]
+        return _Geometry(weight.shape[2:], *spelled)
 
     def result_extent(self, dim: int, extent: Size) -> Size:
         reach = self.dilation[dim] * (self.kernel[dim] - 1) + 1 - 2 * self.padding[dim]

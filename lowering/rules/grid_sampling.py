@@ -36,7 +36,7 @@ class _Tap:
     slope: ExprLike
 
 
-def _padded(place: Expr, extent: Size, padding: int, aligned: bool) -> tuple[Expr, ExprLike]:
+def _padded(place: Expr, extent: Size, padding: int, aligned: bool) -> tuple[Expr, Expr]:
     """Where a place outside the image lands, and the derivative of that."""
     last, slope = cast(extent - 1, place.dtype), scalar.const(1, place.dtype)
     if padding == _REFLECTION:
@@ -122,7 +122,7 @@ def grid_sample(b: Builder, x: Value, grid: Value, *modes: Any) -> Value:
 
     def element(i: Indices) -> Expr:
         return _total(
-            sampler.pixel(*i[:2], corner) * _weight(corner) for corner in sampler.corners(i[0], i[2:])
+            sampler.pixel(i[0], i[1], corner) * _weight(corner) for corner in sampler.corners(i[0], i[2:])
         )
 
     return b.map([*x.shape[:2], *grid.shape[1:-1]], x.dtype, element)

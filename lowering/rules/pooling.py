@@ -43,10 +43,10 @@ def _sliding(
     b: Builder, x: Value, dims: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Windows:
     _check_not_empty(b, x.shape[-dims - 1 :])
-    settings = (per_dim(setting, dims) for setting in (kernel, stride or kernel, padding, dilation))
-    return Windows(
-        [_sliding_window(b, *each, ceil_mode) for each in zip(x.shape[-dims:], *settings, strict=True)]
+    settings = (
+        per_dim(setting, dims) for setting in (kernel, stride or kernel, padding, dilation, ceil_mode)
     )
+    return Windows([_sliding_window(b, *each) for each in zip(x.shape[-dims:], *settings, strict=True)])
 
 
 def _adaptive_ends(i: Expr, extent: Size, results: Size) -> tuple[Expr, Expr]:

@@ -173,9 +173,9 @@ def searchsorted(
     return converted(b, reshape(b, found, needles.shape), b.dtype)
 
 
-lowers("bucketize.Tensor bucketize.Scalar")(
-    lambda b, x, edges, *how: searchsorted(b, edges, x, *how, None, None)
-)
+@lowers("bucketize.Tensor bucketize.Scalar")
+def bucketize(b: Builder, x: Any, edges: Value, as_int32: bool, right: bool) -> Value:
+    return searchsorted(b, edges, x, as_int32, right, None, None)
 
 
 @lowers("torchvision::nms")
