@@ -64,7 +64,7 @@ class Answers:
         assume(claim, notice)
         # Finding that two sizes are equal is what a hint asks for, and the program's signature shows it.
         if not (isinstance(claim, sympy.Eq) and all(side.is_Symbol for side in claim.args)):
-            self.notices[notice] = None
+            self.notices[f"{notice}, and raises for other inputs"] = None
         return example
 
     def _has_no_source(self) -> bool:
@@ -82,7 +82,7 @@ class Answers:
 
     def warn(self) -> None:
         for notice in self.notices:
-            warnings.warn(f"latebind.export: {notice}, and raises for other inputs", stacklevel=4)
+            warnings.warn(f"latebind.export: {notice}", stacklevel=3)
 
     def _in_words(self, expr: Any) -> str:
         names = {symbol: sympy.Symbol(each.description) for symbol, each in self.inputs.symbols.items()}

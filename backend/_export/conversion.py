@@ -75,7 +75,7 @@ class Conversions:
 
 
 def _compile(definition: Any, original: Code) -> Code:
-    """Compiles inside scopes that give the same free variables and the same private names as the original's."""
+    """Compiles inside scopes that give it the original's free variables and private names."""
     scopes = original.co_qualname.split(".")
     classes = [name for name, inner in itertools.pairwise(scopes) if "<" not in name and inner != "<locals>"]
     owner = classes[-1] if classes else "_"

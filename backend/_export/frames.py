@@ -35,9 +35,9 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 class Frame:
-    def __init__(self, own: Any = _nothing, shared: Any = _nothing) -> None:
+    def __init__(self, own: Any = _nothing, shared: Any = _nothing, has_finally: bool = False) -> None:
         """Takes closures over the function's variables, and over those that it shares with an outer one."""
-        caller = sys._getframe(1)
+        caller, self._has_finally = sys._getframe(1), has_finally
         self._code, self._globals = caller.f_code, caller.f_globals
         self._own, self._shared = list(own.__closure__ or ()), shared.__closure__ or ()
         # Whether the rest of the block is skipped, whether the loop ends, and whether the function does.
@@ -53,7 +53,8 @@ class Frame:
         return [*self._shared, Globals(self._globals, sorted(_names_in(self._code) & self._globals.keys()))]
 
     def ignored(self) -> Collection[int]:
-        return set(map(id, self._own)) if self._returned.cell_contents is True else ()
+        is_over = self._returned.cell_contents is True and not self._has_finally
+        return set(map(id, self._own)) if is_over else ()
 
     @contextlib.contextmanager
     def _variable(self, value: Any) -> Iterator[Cell]:

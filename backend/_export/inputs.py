@@ -143,7 +143,7 @@ class Inputs:
         shape[ragged] = self._size(shape[ragged], Declared(key), f"{name}.values().shape[{ragged}]")
         likes = [(shape, values), ([edges], real.offsets), ([edges - 1], real.lengths)]
         parts = [self.world.tensor(size, x.dtype, x.device) for size, x in likes if x is not None]
-        # A saved program can describe only dense tensors. This one has the right sizes where they are numbers.
+        # A saved program can describe only dense tensors. This one is right but for the ragged size.
         shape[ragged] = self._size(2, Declared(), f"{name}.shape[{real.ragged_dim}]")
         whole = self._placeholder(name, self.world.tensor([edges - 1, *shape], values.dtype, values.device))
         split = self.graphs.call(JAGGED_PARTS, (whole, real.ragged_dim, real.lengths is not None), parts)

@@ -28,7 +28,20 @@ _TAKE_SIZES: dict[Any, int] = {
     ),
     **{
         getattr(owner, name): 1
-        for name in "expand narrow new_empty new_ones new_zeros repeat reshape roll select tile topk view".split()
+        for name in [
+            "expand",
+            "narrow",
+            "new_empty",
+            "new_ones",
+            "new_zeros",
+            "repeat",
+            "reshape",
+            "roll",
+            "select",
+            "tile",
+            "topk",
+            "view",
+        ]
         for owner in (torch, Tensor)
         if hasattr(owner, name)
     },

@@ -63,6 +63,22 @@ def _assignments(
             yield recorder.view_of(old).memory, new
 
 
+def forgotten_attributes(model: Heap) -> list[str]:
+    """Those that an eager call leaves changed for the next one, and that a program cannot keep."""
+    return [
+        name
+        for key, after in model.changes().items()
+        for name, old in _entries(model.before[key]).items()
+        if isinstance(name, str) and _is_forgotten(old, _entries(after).get(name, old))
+    ]
+
+
+def _is_forgotten(old: Any, new: Any) -> bool:
+    if type(old) in (int, float):
+        return isinstance(new, (Tensor, *SYMBOLIC)) or new != old
+    return old is None and isinstance(new, Tensor)
+
+
 def _entries(contents: Contents) -> dict[Any, Any]:
     keys = contents.keys if isinstance(contents.keys, list) else range(len(contents.values))
     return dict(zip(keys, contents.values, strict=True))

@@ -45,12 +45,13 @@ class _Function(ast.NodeTransformer):
             return node
         used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
         shared = self.nonlocals | (used & self.readable - self.variables)
+        has_finally = any(getattr(each, "finalbody", None) for each in syntax.own_nodes(node.body))
         body = self.block([*node.body, *self.statements("return", node.body[-1])])
         lines = [self.declarations(self.nonlocals)]
         if self.variables:  # They must be this function's, though only its blocks may assign to them.
             lines.append(f"if False: {' = '.join(sorted(self.variables))} = None")
         own, others = (", ".join(sorted(names)) for names in (self.variables, shared))
-        lines += [f"{_FRAME} = RUNTIME.Frame(lambda: [{own}], lambda: [{others}])", "BODY"]
+        lines += [f"{_FRAME} = RUNTIME.Frame(lambda: [{own}], lambda: [{others}], {has_finally})", "BODY"]
         if not self.keeps_exits:
             lines.append("return FRAME.finish()")
         node.body = self.statements("\n".join(lines), node, BODY=body)

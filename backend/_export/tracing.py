@@ -88,6 +88,10 @@ def _attempt(
             with FormMode(), ExportMode(answers):
                 result = model(*args, **kwargs)
                 out_spec = outputs.finish(recorder, result, heap, _location_of(model))
+            for name in outputs.forgotten_attributes(heap):
+                answers.notices[
+                    f"the model changes `{name}`, but each exported call starts from its present value"
+                ] = None
         except Exception as error:
             if not raised:
                 if is_deliberate(error):

@@ -54,7 +54,7 @@ def return_from_a_nested_branch(x):
 
 def boolean_operators(x):
     kept = x[x > 0]
-    if len(kept) and not kept.max() > 5 or x.shape[0] == 3:
+    if (len(kept) and not kept.max() > 5) or x.shape[0] == 3:
         kept = -kept
     return kept, x * (len(kept) or 7), 1 < len(kept) <= 4
 
