@@ -45,8 +45,9 @@ class Blobs:
     def add(self, data: bytes | memoryview) -> Json:
         """Returns how the manifest refers to it."""
         place = {"offset": self.size, "size": len(data)}
-        self.pieces += [data, _padding(len(data))]
-        self.size += len(data) + len(self.pieces[-1])
+        if data:  # An empty tensor's address is null, which zlib takes as the start of a new checksum.
+            self.pieces += [data, _padding(len(data))]
+            self.size += len(data) + len(self.pieces[-1])
         return place
 
 

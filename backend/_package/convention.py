@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,10 +19,16 @@ from latebind._package.container import Json
 from latebind._torch_private.jagged import Jagged, is_jagged, jagged_from_parts, stored_values
 from latebind._torch_private.programs import SUPPORTED_NODES
 
-# Appends an argument's inputs to a list.
-Flatten = Callable[[Any, list[Any]], None]
-# Takes a result's outputs from an iterator.
-Build = Callable[[Iterator[Any]], Any]
+
+class Inputs(NamedTuple):
+    flat: list[Any]
+    jagged: list[Jagged]  # the rows of each jagged argument
+
+
+# Appends what an argument holds.
+Flatten = Callable[[Any, Inputs], None]
+# Takes a result's outputs from an iterator, given the rows of the jagged arguments.
+Build = Callable[[Iterator[Any], Sequence[Jagged]], Any]
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "deque": collections.deque}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict}
@@ -41,12 +47,12 @@ class Convention:
         self.direct_count = len(arguments) if is_flat else -1
         self.result = _result_builder(described["result"])
 
-    def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inputs:
         by_keyword = self._names[len(args) :]
         if len(args) > self._positional or kwargs.keys() != set(by_keyword):
             given = ", ".join([*("_" for _ in args), *(f"{name}=_" for name in kwargs)])
             raise TypeError(f"the package takes the arguments ({self}), but was called with ({given})")
-        inputs: list[Any] = []
+        inputs = Inputs([], [])
         for flatten, value in zip(self._flatteners, (*args, *map(kwargs.get, by_keyword)), strict=True):
             flatten(value, inputs)
         return inputs
@@ -65,7 +71,7 @@ def _refuse(name: str, expected: str, got: object, error: type[Exception] = Type
 
 def _flattener(node: Json, name: str) -> Flatten:
     if node["kind"] == "value":
-        return lambda value, inputs: inputs.append(value)
+        return lambda value, inputs: inputs.flat.append(value)
     if node["kind"] == "constant":
         return functools.partial(_check_constant, name, literals.decode(node["value"]))
     if node["kind"] == "jagged":
@@ -73,7 +79,7 @@ def _flattener(node: Json, name: str) -> Flatten:
     keys = literals.decode(node["keys"]) if "keys" in node else range(len(node["items"]))
     flatteners = [_flattener(item, f"{name}.{key}") for key, item in zip(keys, node["items"], strict=True)]
 
-    def flatten(value: Any, inputs: list[Any]) -> None:
+    def flatten(value: Any, inputs: Inputs) -> None:
         for flatten_item, item in zip(flatteners, _items(node, name, keys, value), strict=True):
             flatten_item(item, inputs)
 
@@ -99,7 +105,7 @@ def _items(node: Json, name: str, keys: Sequence[Any], value: Any) -> Sequence[A
     raise _refuse(name, f"a {node.get('class', kind)}", type(value).__name__)
 
 
-def _check_constant(name: str, expected: Any, value: Any, inputs: list[Any]) -> None:
+def _check_constant(name: str, expected: Any, value: Any, inputs: Inputs) -> None:
     plain = value.value if isinstance(value, enum.Enum) else value
     # The two may be NaN.
     if isinstance(plain, torch.Tensor) or not (plain == expected or repr(plain) == repr(expected)):
@@ -107,7 +113,7 @@ def _check_constant(name: str, expected: Any, value: Any, inputs: list[Any]) -> 
         raise _refuse(name, f"{expected!r}, which it was exported with", got, ValueError)
 
 
-def _flatten_jagged(name: str, ragged_dim: int, has_lengths: bool, value: Any, inputs: list[Any]) -> None:
+def _flatten_jagged(name: str, ragged_dim: int, has_lengths: bool, value: Any, inputs: Inputs) -> None:
     if not is_jagged(value):
         raise _refuse(name, "a jagged nested tensor", type(value).__name__)
     rows = Jagged.of(value)
@@ -117,33 +123,39 @@ def _flatten_jagged(name: str, ragged_dim: int, has_lengths: bool, value: Any, i
         )
     if rows.lengths is not None and not has_lengths:
         raise _refuse(name, "rows with no holes between them", "a tensor with lengths", ValueError)
-    inputs += [stored_values(value), rows.offsets, *([rows.row_lengths()] if has_lengths else [])]
+    inputs.flat.extend([stored_values(value), rows.offsets, *([rows.row_lengths()] if has_lengths else [])])
+    inputs.jagged.append(rows)
 
 
 # Results
 
 
-def _result_builder(node: Json) -> Callable[[list[Any]], Any]:
+def _result_builder(node: Json) -> Callable[[list[Any], Sequence[Jagged]], Any]:
     if node["kind"] == "value":
-        return lambda outputs: outputs[0]
-    if node["kind"] in _SEQUENCES and all(item["kind"] == "value" for item in node["items"]):
-        return _SEQUENCES[node["kind"]]
+        return lambda outputs, _: outputs[0]
+    if node["kind"] == "tuple" and all(item["kind"] == "value" for item in node["items"]):
+        return lambda outputs, _: tuple(outputs)
     build = _builder(node)
-    return lambda outputs: build(iter(outputs))
+    return lambda outputs, given: build(iter(outputs), given)
 
 
 def _builder(node: Json) -> Build:
     if node["kind"] == "value":
-        return next
+        return lambda outputs, _: next(outputs)
     if node["kind"] == "constant":
         constant = literals.decode(node["value"])
-        return lambda outputs: constant
+        return lambda *_: constant
     if node["kind"] == "jagged":
-        return lambda outputs: jagged_from_parts(
-            next(outputs), next(outputs), next(outputs) if node["has_lengths"] else None, node["ragged_dim"]
-        )
+        return functools.partial(_build_jagged, node["ragged_dim"], node["has_lengths"])
     builders, assemble = list(map(_builder, node["items"])), _assembler(node)
-    return lambda outputs: assemble([build(outputs) for build in builders])
+    return lambda outputs, given: assemble([build(outputs, given) for build in builders])
+
+
+def _build_jagged(ragged_dim: int, has_lengths: bool, outputs: Iterator[Any], given: Sequence[Jagged]) -> Any:
+    values, offsets, lengths = next(outputs), next(outputs), next(outputs) if has_lengths else None
+    # As in eager, it keeps the longest row that an argument has cached, which sets the width of padding.
+    cache = next((rows.cache for rows in given if rows.offsets is offsets and rows.lengths is lengths), {})
+    return jagged_from_parts(values, Jagged(offsets, lengths, ragged_dim, cache))
 
 
 def _assembler(node: Json) -> Callable[[list[Any]], Any]:

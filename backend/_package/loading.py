@@ -37,8 +37,9 @@ class Package:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == self._direct_count and not kwargs:
-            return self._result(self._run(*args))
-        return self._result(self.run_flat(*self._convention.inputs(args, kwargs)))
+            return self._result(self._run(*args), ())
+        flat, jagged = self._convention.inputs(args, kwargs)
+        return self._result(self.run_flat(*flat), jagged)
 
     def run_flat(self, *inputs: Any) -> list[Any]:
         """From the inputs of `signature` to its outputs, as the C API runs a package."""

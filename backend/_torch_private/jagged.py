@@ -81,9 +81,11 @@ def stored_values(tensor: Any) -> Tensor:
     return tensor._values
 
 
-def jagged_from_parts(values: Tensor, offsets: Tensor, lengths: Tensor | None, ragged_dim: int) -> Tensor:
+def jagged_from_parts(values: Tensor, rows: Jagged) -> Tensor:
     """Runs no operator, and records nothing for autograd."""
-    return NestedTensor(values, offsets, lengths=lengths, _ragged_idx=ragged_dim)
+    return NestedTensor(
+        values, rows.offsets, lengths=rows.lengths, _ragged_idx=rows.ragged_dim, _metadata_cache=rows.cache
+    )
 
 
 def _nested(values: Tensor, rows: Jagged) -> Tensor:

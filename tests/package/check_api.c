@@ -16,7 +16,7 @@ enum { CALLERS = 4, CALLS = 25, ROWS = 90000 };
 static int64_t integer(const lbp_results* results, int n) { return *(int64_t*)results->tensors[n].data; }
 
 static void check_signature(const lbp_signature* signature) {
-  CHECK(signature->input_count == 2 && signature->output_count == 5);
+  CHECK(signature->input_count == 2 && signature->output_count == 6);
   const lbp_parameter* totals = &signature->inputs[0];
   CHECK(!strcmp(totals->name, "totals") && totals->dtype == LBP_FLOAT32 && totals->is_mutated);
   CHECK(totals->rank == 2 && totals->sizes[0] == LBP_DYNAMIC && totals->sizes[1] == 3);
@@ -55,7 +55,8 @@ static void* call_repeatedly(void* package) {
   float* totals = calloc(3 * ROWS, sizeof *totals);
   int64_t* index = malloc(ROWS * sizeof *index);
   for (int row = 0; row < ROWS; ++row) index[row] = row % 10;
-  const lbp_tensor inputs[] = {{totals, LBP_FLOAT32, 2, {ROWS, 3}, NULL}, {index, LBP_INT64, 1, {ROWS}, NULL}};
+  const lbp_tensor inputs[] = {{totals, LBP_FLOAT32, 2, {ROWS, 3}, NULL},
+                               {index, LBP_INT64, 1, {ROWS}, NULL}};
   for (int call = 0; call < CALLS; ++call) {
     lbp_results* results;
     CHECK(lbp_run(package, inputs, 2, &results) == LBP_OK && integer(results, 3) == ROWS / 2);

@@ -22,11 +22,12 @@ class Ledger(torch.nn.Module):
         super().__init__()
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
         self.register_buffer("table", torch.arange(10.0))
+        self.register_buffer("nothing", torch.zeros(0))
 
     def forward(self, totals, index):
         self.calls += 1
         totals += self.table[index][:, None]
-        return self.calls, totals.t(), self.table[2:5], (index > 4).sum().item(), index[None]
+        return self.calls, totals.t(), self.table[2:5], (index > 4).sum().item(), index[None], self.nothing
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import json
+import platform
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,10 +49,14 @@ def test_each_level_gives_eagers_results(head, level, monkeypatch):
         assert_close(run(x, keep), model(x, keep))
 
 
-def test_a_c_program_loads_the_bundled_libraries(head, example):
-    result = subprocess.run([example, head[1]], capture_output=True, text=True, env={})
-    assert "input x [?, 8]" in result.stdout
-    assert result.stderr == "argument 'x': expected the size of dimension 0 to be at most 64, but got 200\n"
+@pytest.mark.parametrize("processor", [None, "qemu64"] if platform.machine() == "x86_64" else [None])
+def test_a_c_program_runs_the_bundled_xnnpack(head, build_c, processor, request):
+    emulation = [request.getfixturevalue("emulator"), "-cpu", processor] if processor else []
+    command = [*emulation, build_c(Path(__file__).with_name("run_head.c")), head[1]]
+    printed = subprocess.check_output(command, text=True, env={})
+    assert_close(
+        torch.tensor([[*map(float, printed.split())]]), head[0](torch.ones(1, 8), torch.tensor([True]))
+    )
 
 
 def test_inspect(head, capsys):

@@ -1,7 +1,10 @@
 """CUDA packages are built with no GPU. They run in Triton's interpreter and, where there is one, on a GPU."""
 
+import contextlib
 import ctypes
 import subprocess
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,8 +14,12 @@ from torch.export import Dim
 
 import latebind
 from latebind._package import container
+from latebind._triton import execute
+from latebind.runtime_ext.gpu import packaged
 from latebind.runtime_ext.gpu.driver import Driver
-from latebind.runtime_ext.gpu.packaged import best_code
+from latebind.runtime_ext.gpu.kernel import Kernel
+
+DRIVER_SETUP = "cuInit cuDeviceGet cuDevicePrimaryCtxRetain cuCtxSetCurrent cuModuleGetFunction"
 
 
 class Running(torch.nn.Module):
@@ -69,13 +76,29 @@ def test_each_gpu_gets_code_that_it_can_run(running):
         (9, 0): "sm_90",
         (12, 0): "compute_80",
     }.items():
-        code = best_code(file.manifest["code"], capability)
+        code = packaged.best_code(file.manifest["code"], capability)
         images = [bytes(file.blob(each["data"])) for variants in code["kernels"] for each in variants]
         assert code["level"] == level
         assert images
         assert all(b".target sm_80" in each if code["is_ptx"] else each[:4] == b"\x7fELF" for each in images)
     with pytest.raises(RuntimeError, match=r"capability 7\.5"):
-        best_code(file.manifest["code"], (7, 5))
+        packaged.best_code(file.manifest["code"], (7, 5))
+
+
+def test_loading_gives_every_kernel_its_cubins(running, monkeypatch):
+    file, images = container.read(running), []
+    library = Mock(**{f"{name}.return_value": 0 for name in DRIVER_SETUP.split()})
+    library.cuModuleLoadData = lambda module, image: images.append(image)
+    monkeypatch.setattr(packaged, "Driver", lambda index: Driver(index, library))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(Kernel, "compile", None)
+    module = SimpleNamespace(**execute(str(file.blob(file.manifest["host"]["modules"]["program"]), "utf-8")))
+    program = packaged.PackagedProgram(module, file.manifest, file.blob, torch.device("cuda", 0), None)
+    assert program.level == "sm_90"
+    for kernel in module.KERNELS:
+        assert kernel.launcher(0, wide=True) is kernel.launcher(0, aligned=False)
+        assert any(kernel.function.__name__.encode() in bytes(image) for image in images)
 
 
 def test_a_launch_passes_the_driver_every_parameter():

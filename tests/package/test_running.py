@@ -122,7 +122,7 @@ def test_state_belongs_to_each_load_and_mutations_reach_the_caller(ledger, eager
 
 def test_outputs_alias_inputs_but_not_weights(ledger):
     run, totals, index = latebind.load(ledger), torch.zeros(2, 3), torch.tensor([1, 9])
-    calls, _, table, count, view = run(totals, index)
+    calls, _, table, count, view = run(totals, index)[:5]
     assert (view.data_ptr(), totals._version, count, type(count)) == (index.data_ptr(), 1, 1, int)
     calls += 100
     table += 100
@@ -179,8 +179,9 @@ def test_jagged_tensors_cross_as_values_and_offsets(tmp_path):
     run = latebind.load(latebind.package(latebind.export(centre, batch(2, 3, 1)), tmp_path / "jagged.lbp"))
     assert [each["name"] for each in run.signature["inputs"]] == ["items.values", "items.offsets"]
     assert_agrees(run, centre, [batch(1), batch(4, 0, 9, 1)])
-    (items,) = batch(2, 2)
+    items = torch.nested.nested_tensor([torch.ones(2, 2), torch.ones(3, 2)], layout=torch.jagged)
     assert run(items)[0].shape == items.shape
+    assert_close(run(items)[0].to_padded_tensor(0), centre(items)[0].to_padded_tensor(0))
     with pytest.raises(TypeError, match="'items': expected a jagged nested tensor"):
         run(torch.ones(2, 2, 2))
 
