@@ -19,7 +19,9 @@ from latebind._export.interruptions import (
     program_frames,
 )
 from latebind._export.regions import assume
+from latebind._torch_private.fake_tensors import formula
 
+_LONGEST_FORMULA = 24
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 
 
@@ -79,6 +81,15 @@ class Answers:
         examples = {each.example if each and each.declared.may_narrow else None for each in symbols}
         if len(examples) == 1 and not examples & {None, 1} and self.graphs.region.parent is None:
             assume(sympy.Eq(first, second), f"{self._in_words(sympy.Eq(first, second))} must hold")
+
+    def computed(self, integer: Any) -> Any:
+        """Long formulas make every later question slow, and those over floats answer none."""
+        expr = formula(integer)
+        parts = list(sympy.preorder_traversal(expr))
+        has_floats = not all(part.is_integer for part in parts if isinstance(part, sympy.Expr))
+        if not (expr.args and (has_floats or len(parts) > _LONGEST_FORMULA) and self.graphs.knows(expr)):
+            return integer
+        return self.graphs.abbreviate(expr)
 
     def warn(self) -> None:
         for notice in self.notices:

@@ -34,6 +34,7 @@ class Region:
     # How to get each number that is first known here. A node is made only if something uses it.
     sources: dict[Any, Callable[[], fx.Node]] = field(default_factory=dict)
     numbers: dict[Any, fx.Node] = field(default_factory=dict)
+    abbreviations: dict[Any, Any] = field(default_factory=dict)
     required: set[Any] = field(default_factory=set)
     # For each block of outer memory that it writes, what that held before.
     overwritten: dict[Any, Any] = field(default_factory=dict)
@@ -156,6 +157,16 @@ class Graphs:
             else:
                 numbers[expr] = arithmetic.compute(self, expr)
         return numbers[expr]
+
+    def abbreviate(self, expr: Any) -> Any:
+        """A new symbol that stands for an integer expression."""
+        for region in self.region.outwards():
+            if expr in region.abbreviations:
+                return region.abbreviations[expr]
+        symbol = self.region.abbreviations[expr] = self.world.symbol_like(expr)
+        node = self.call(operator.pos, [self.number(expr)], symbol)
+        self.define_from(node)
+        return symbol
 
     def require(self, claim: Any, message: str) -> None:
         if claim is not sympy.true and not any(claim in each.required for each in self.region.outwards()):

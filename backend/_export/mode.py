@@ -21,6 +21,7 @@ from latebind._torch_private.symbols import UnansweredQuestion, require, tree_le
 
 Function = Callable[..., Any]
 _CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
+_SIZED_METHODS = "expand narrow new_empty new_ones new_zeros repeat reshape roll select tile topk view"
 # Functions whose integers may be given as tensors, by the position of the first such argument.
 _TAKE_SIZES: dict[Any, int] = {
     **dict.fromkeys(
@@ -28,20 +29,7 @@ _TAKE_SIZES: dict[Any, int] = {
     ),
     **{
         getattr(owner, name): 1
-        for name in [
-            "expand",
-            "narrow",
-            "new_empty",
-            "new_ones",
-            "new_zeros",
-            "repeat",
-            "reshape",
-            "roll",
-            "select",
-            "tile",
-            "topk",
-            "view",
-        ]
+        for name in _SIZED_METHODS.split()
         for owner in (torch, Tensor)
         if hasattr(owner, name)
     },

@@ -56,7 +56,7 @@ def _assignments(
             is_alike = isinstance(new, Tensor) and (new.dtype, new.dim()) == (old.dtype, old.dim())
             if not (is_alike and all(known(a == b) for a, b in zip(new.shape, old.shape, strict=True))):
                 raise Refusal(
-                    f"cannot export a model that replaces its tensor `{name}` by one of another size or dtype.",
+                    f"cannot export a model that replaces `{name}` by a tensor of another size or dtype.",
                     "Keep it in a buffer of fixed size, or pass it in and return it.",
                     location,
                 )

@@ -220,7 +220,7 @@ class Recorder(TorchDispatchMode):
             view.parent is None and view.memory in self.inputs.values()
         ):
             raise Refusal(
-                f"cannot export {op}, which changes the shape of an input or of a tensor from outside a branch.",
+                f"cannot export {op}, which reshapes an input, or a tensor from outside a branch.",
                 f"Assign the result of `{pure.overloadpacket.__name__}` instead.",
             )
         with self:

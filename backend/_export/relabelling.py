@@ -28,7 +28,7 @@ class Relabelling:
         for number, (old, (low, high)) in enumerate(input_ranges.items()):
             self._names[old] = new = sympy.Symbol(f"s{number}", integer=True)
             self._examples[new], self.ranges[new.name] = low, (low, high)
-            self._world.adopt(new, value_range(low, high), low)
+            self._world.adopt(new, value_range(low, high))
 
     def value(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -47,5 +47,5 @@ class Relabelling:
             self._names[symbol] = symbol
             self._world.adopt(symbol)
         renamed = expr.xreplace(self._names)
-        is_input = kind is int and renamed.free_symbols <= self._examples.keys() and renamed.is_polynomial()
-        return self._world.number(renamed, kind, int(renamed.xreplace(self._examples)) if is_input else None)
+        # An example marks a size as an input's. The shape environment has none, so it cannot guard.
+        return self._world.number(renamed, kind, self._examples.get(renamed))

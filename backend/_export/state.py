@@ -79,7 +79,7 @@ class State:
             )
 
     def leave(self, region: Region, ignored: Collection[int] = ()) -> Outcome:
-        """Undoes what a region did, and returns it. `ignored` holds the ids of cells that no longer matter."""
+        """Undoes what a region did, and returns it. `ignored` has the ids of cells of no more use."""
         values = [Missing.IGNORED if id(cell) in ignored else read_cell(cell) for cell in self.cells]
         for n, first in enumerate(self.initial.variables):
             if self._private[n] and _has_same_items(first, values[n]):

@@ -134,7 +134,10 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
     return extreme
 
 
-_MATH = "acos asin atan atan2 cos cosh erf exp expm1 hypot isfinite isinf isnan log10 log1p log2 pow sin sinh sqrt tan tanh"
+_MATH = """
+    acos asin atan atan2 cos cosh erf exp expm1 hypot isfinite isinf isnan log10 log1p log2 pow sin sinh
+    sqrt tan tanh
+"""
 _FUNCTIONS: dict[Any, Function] = {
     bool: _converting(bool, truth),
     enumerate: sequences.enumerate_,

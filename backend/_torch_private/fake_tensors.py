@@ -77,6 +77,13 @@ class FakeWorld:
         self.shape_env.size_like.add(size.node.expr)
         return size
 
+    def symbol_like(self, expr: Any) -> Size:
+        """A new integer with the range of this one."""
+        symbol, bounds = self.shape_env.create_unbacked_symint(), self.shape_env.bound_sympy(expr)
+        if bounds.is_int:
+            self.shape_env.var_to_range[symbol.node.expr] = bounds
+        return symbol
+
     def number(self, expr: Any, kind: type | None = None, example: Any = None) -> Any:
         is_condition = not isinstance(expr, sympy.Expr)
         kind = kind or (bool if is_condition else int if expr.is_integer else float)
@@ -114,11 +121,9 @@ class FakeWorld:
     def bounds(self, symbol: sympy.Symbol) -> Any:
         return self.shape_env.var_to_range[symbol]
 
-    def adopt(self, symbol: sympy.Symbol, bounds: Any = None, example: int | None = None) -> None:
+    def adopt(self, symbol: sympy.Symbol, bounds: Any = None) -> None:
         unknown = ValueRanges.unknown_int() if symbol.is_integer else ValueRanges.unknown()
         self.shape_env.var_to_range[symbol] = bounds or unknown
-        if example is not None:
-            self.shape_env.add_backed_var_to_val(symbol, example)
 
     def stand_in(
         self, sizes: Any, strides: Any, start: Size, dtype: torch.dtype, device: Any

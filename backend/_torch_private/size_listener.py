@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from torch import SymInt
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from latebind._torch_private import questions
@@ -22,6 +23,9 @@ class Listener(Protocol):
 
     def broadcast(self, first: Any, second: Any) -> None:
         """Two symbolic sizes are about to be broadcast together."""
+
+    def computed(self, integer: SymInt) -> SymInt:
+        """Takes the result of rounding, or of `min` or `max`, and may give another name for it."""
 
     def asserted(self, claim: Any, learn: Callable[[], bool]) -> bool:
         """`learn()` makes PyTorch take the claim for true."""
@@ -50,6 +54,19 @@ def note_broadcast(first: Size, second: Size) -> None:
 def _install() -> None:
     intercept(ShapeEnv, "evaluate_expr", _evaluate)
     intercept(ShapeEnv, "guard_or_defer_runtime_assert", _assert)
+    for name in ("ceil", "floor", "round", "sym_max", "sym_min", "trunc"):
+        intercept(SymNode, name, _compute)
+
+
+def _compute(original: Hook, *args: Any) -> SymNode:
+    result, listener = original(*args), _listener.get()
+    if (
+        listener is None
+        or result.pytype is not int
+        or questions._scope.get() is questions.Scope.SHAPE_FUNCTION
+    ):
+        return result
+    return listener.computed(SymInt(result)).node
 
 
 def _evaluate(original: Hook, shape_env: ShapeEnv, question: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ class Lowered:
         optimise(self.ir)
         verify(self.ir)
         fallbacks = [(op.target, op.reason) for op in ir.all_ops(self.ir.body) if isinstance(op, ir.Fallback)]
-        assert not fallbacks
+        assert not fallbacks, fallbacks
         self.held = {each.name: each.tensor.clone() for each in flat.inputs if isinstance(each, State)}
 
     def __call__(self, *args, **kwargs):

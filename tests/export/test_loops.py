@@ -32,7 +32,7 @@ def range_with_steps(x):
 
 def rows_of_a_selection(x):
     total = x.new_zeros(())
-    for position, (a, b) in enumerate(zip(x[x > 0], reversed(x))):
+    for position, (a, b) in enumerate(zip(x[x > 0], reversed(x), strict=False)):
         total = total + position * a - b
     return total
 
@@ -89,7 +89,7 @@ def while_true(x):
 def converges_early(x):
     for step in range(1000):
         x = x * 0.5
-        if x.abs().sum() < 1:
+        if x.abs().sum() < 1 + step:
             break
     return x, step
 
