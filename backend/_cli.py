@@ -1,4 +1,4 @@
-"""The `latebind` command. Each subcommand imports what it needs, so `inspect` starts without PyTorch."""
+"""The `latebind` command. Each subcommand imports what it needs, so that it starts sooner."""
 
 from __future__ import annotations
 

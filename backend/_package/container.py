@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import mmap
 import os
@@ -66,13 +67,16 @@ def write(path: Path, manifest: Json, blobs: Blobs) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, and is removed otherwise."""
-    partial = path.with_name(f".latebind-{secrets.token_hex(8)}.partial")
+    destination = path.resolve()
+    if destination.exists() and not destination.is_file():  # Renaming would remove a device or a pipe.
+        raise OSError(errno.EEXIST, "Not a regular file", os.fspath(path))
+    partial = destination.with_name(f".latebind-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(destination)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:

@@ -79,8 +79,7 @@ def _field_names(spec: TreeSpec) -> Sequence[str] | None:
         [field.name for field in dataclasses.fields(spec.type)] if dataclasses.is_dataclass(spec.type) else []
     )
     for names in (spec.context, *nested, declared, getattr(spec.type, "__match_args__", None)):
-        fits = isinstance(names, list | tuple) and len(names) == spec.num_children
-        if fits and all(isinstance(name, str) for name in names):
+        if isinstance(names, list | tuple) and [*map(type, names)] == [str] * spec.num_children:
             return names
     return None
 

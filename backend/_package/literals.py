@@ -22,9 +22,10 @@ def encode(value: Any) -> Any:
         return encode(value.value)
     if value is None or isinstance(value, bool | str):
         return value
+    kind: Any
     for kind in (int, float, complex):
         if isinstance(value, kind):
-            return {kind.__name__: repr(kind(value))}
+            return {kind.__name__: kind.__repr__(value)}
     if isinstance(value, list):
         return list(map(encode, value))
     if isinstance(value, tuple):

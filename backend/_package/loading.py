@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import platform
+import sysconfig
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,8 @@ def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
         raise RuntimeError(
             f"it was built for the {built_for} architecture, but this machine's is {platform.machine()}"
         )
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise RuntimeError("it needs Python's stable ABI, which a free-threaded build does not have")
     helpers = {
         "dtypes": tuple(getattr(torch, name) for name in _DTYPES.split()),
         "allocate": empty_strided_cpu,

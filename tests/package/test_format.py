@@ -31,6 +31,16 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     assert path.read_bytes() == b"old"
 
 
+def test_a_link_is_followed_and_a_pipe_is_left_alone(tmp_path):
+    (link := tmp_path / "link").symlink_to("model.lbp")
+    container.write(link, {}, container.Blobs())
+    assert link.is_symlink()
+    assert container.read(tmp_path / "model.lbp").manifest == {}
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="Not a regular file"):
+        container.write(pipe, {}, container.Blobs())
+
+
 def rewrite(source, path, **changes):
     file, blobs = container.read(source), container.Blobs()
     blobs.add(file.memory[file.blobs_start :])
