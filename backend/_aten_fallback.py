@@ -40,7 +40,9 @@ def _as_traced(op: ir.Fallback, result: Any, value: Value, order: Sequence[int] 
     result = result.resolve_conj().resolve_neg()
     if order is None or _is_dense(result, order):
         return result
-    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
+    return torch.empty_permuted(result.shape, list(order), dtype=result.dtype, device=result.device).copy_(
+        result
+    )
 
 
 def _is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:

@@ -63,7 +63,7 @@ class Explanation:
 def explain(
     model: Callable[..., Any], *args: Any, options: Mapping[str, object] | None = None, **kwargs: Any
 ) -> Explanation:
-    """Compiles `model` for dynamic shapes and calls it once, leaving its arguments and buffers as they were."""
+    """Compiles `model` for dynamic shapes and calls it once. Arguments and buffers stay as they were."""
     graphs: list[CompiledGraph] = []
 
     def compiler(*given: Any, **named: Any) -> CompiledGraph:
@@ -90,8 +90,11 @@ def explain(
         ]
 
     return Explanation(
-        len(graphs),
-        *map(gathered, (_sizes, _kernels, _fallbacks, _host_reads)),
+        graphs=len(graphs),
+        sizes=gathered(_sizes),
+        kernels=gathered(_kernels),
+        fallbacks=gathered(_fallbacks),
+        host_reads=gathered(_host_reads),
         ir="\n".join(program_text(graph.program) for graph in graphs),
         source="\n".join(graph.source for graph in graphs),
     )
@@ -148,5 +151,5 @@ def _fallbacks(graph: CompiledGraph) -> Iterator[Item]:
 
 
 def _host_reads(graph: CompiledGraph) -> Iterator[Item]:
-    for number, (reason, location) in enumerate(getattr(graph, "host_reads", ()), 1):
+    for number, (reason, location) in enumerate(graph.host_reads, 1):
         yield _item(f"read {number}", reason, location)

@@ -53,9 +53,8 @@ def rival(name: str, compiler: str, make_calls: Callable[[], Calls], training: b
 
 
 def compare(rows: Iterable[tuple[str, str, Callable[[], Calls]]], training: bool = False) -> None:
-    print(
-        f"| Workload | {' | '.join(f'{name} (ms)' for name in COMPILERS)} | Speed-up | Peak MB, ours / eager |"
-    )
+    times = " | ".join(f"{name} (ms)" for name in COMPILERS)
+    print(f"| Workload | {times} | Speed-up | Peak MB, ours / eager |")
     print("|---" + "|--:" * (len(COMPILERS) + 2) + "|")
     ratios = []
     for label, name, make_calls in rows:

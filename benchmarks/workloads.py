@@ -118,7 +118,9 @@ class HistoryPool(nn.Module):
 
 @workload(HistoryPool)
 def jagged_attention_pool(scale: float = 1) -> Calls:
-    lengths = ((torch.randn(users) + 2.5).exp().clamp(1, 200).long() for users in scaled(scale, 512, 300, 700))
+    lengths = (
+        (torch.randn(users) + 2.5).exp().clamp(1, 200).long() for users in scaled(scale, 512, 300, 700)
+    )
     return [jagged_batch(each, 64) for each in lengths]
 
 
@@ -131,13 +133,17 @@ class SelfAttention(nn.Module):
 
     def forward(self, values: Tensor, offsets: Tensor) -> Tensor:
         tokens = torch.nested.nested_tensor_from_jagged(values, offsets)
-        q, k, v = (p(tokens).unflatten(-1, (4, 32)).transpose(1, 2) for p in (self.query, self.key, self.value))
+        q, k, v = (
+            p(tokens).unflatten(-1, (4, 32)).transpose(1, 2) for p in (self.query, self.key, self.value)
+        )
         return self.output(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(-2)).values()
 
 
 @workload(SelfAttention)
 def jagged_self_attention(scale: float = 1) -> Calls:
-    lengths = ((torch.randn(count) * 0.7 + 3).exp().clamp(2, 128).long() for count in scaled(scale, 48, 20, 64))
+    lengths = (
+        (torch.randn(count) * 0.7 + 3).exp().clamp(2, 128).long() for count in scaled(scale, 48, 20, 64)
+    )
     return [jagged_batch(each, 128) for each in lengths]
 
 
@@ -234,7 +240,9 @@ class PrunedBlock(nn.Module):
 @workload(PrunedBlock, has_mask=True)
 def token_pruning(scale: float = 1, keep: float = 0.3) -> Calls:
     (tokens,) = scaled(scale, 197)
-    return [(torch.randn(batch, tokens, 192), torch.rand(batch, tokens) + (keep - 0.3)) for batch in (8, 3, 5)]
+    return [
+        (torch.randn(batch, tokens, 192), torch.rand(batch, tokens) + (keep - 0.3)) for batch in (8, 3, 5)
+    ]
 
 
 class Voxelise(nn.Module):

@@ -36,7 +36,12 @@ def _temporary_folder(wanted: Path) -> Path:
         stacklevel=1,
     )
     path, owner = tempfile.mkdtemp(prefix="latebind-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not a forked child
+            shutil.rmtree(path, ignore_errors=True)
+
     return Path(path)
 
 

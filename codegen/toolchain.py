@@ -18,7 +18,10 @@ from latebind.codegen import cache
 from latebind.lowering.errors import CompileError
 
 # Integers wrap and floats are not contracted, so that results are eager's.
-_FLAGS = "-std=c++17 -O2 -fPIC -fwrapv -fno-math-errno -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden -w"
+_FLAGS = (
+    "-std=c++17 -O2 -fPIC -fwrapv -fno-math-errno -ffp-contract=off -fno-strict-aliasing"
+    " -fvisibility=hidden -w"
+)
 _INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 
@@ -113,7 +116,7 @@ class Toolchain:
         if result.returncode:
             raise CompileError(
                 f"{self.command[0]} failed on latebind's code:\n{result.stderr[:4000]}",
-                advice="latebind needs GCC 11, Clang 14 or newer; set CXX to choose one. If yours is, please report this.",
+                advice="Set CXX to GCC 12, Clang 14 or newer. If that is what ran, please report this.",
             )
 
 

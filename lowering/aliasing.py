@@ -51,6 +51,9 @@ class Aliasing:
         importer.enter(node)
         source: Any = node.args[0]
         base_node = self.view_chain(source)[0]
+        start: Any
+        shape: Any
+        strides: Any
         _, shape, strides, start = [*importer.fetch(node.args), node.kwargs.get("storage_offset")][:4]
         if start is None:
             start = self._storage_offset(source)

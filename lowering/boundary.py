@@ -15,7 +15,7 @@ from latebind.lowering.errors import CompileError
 from latebind.lowering.expr import Expr
 from latebind.lowering.importer import Importer
 from latebind.lowering.rules.common import broadcast_to
-from latebind.lowering.sizes import Size
+from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.values import CPU, Value, dense_strides
 
 aten = torch.ops.aten
@@ -56,7 +56,7 @@ class _Boundary:
         read = ir.layout_symbols([p for p in params if isinstance(p, Value)]).union(
             *map(ir.symbols_read, b.block.ops)
         )
-        used = [None if isinstance(param, Size) and param not in read else param for param in params]
+        used = [None if isinstance(param, Symbol) and param not in read else param for param in params]
         b.block.params = [*used, *importer.constants]
         return ir.Program(b.block, [tensor.contiguous() for tensor in importer.constants.values()])
 

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 
@@ -250,7 +250,7 @@ class Builder:
         return self.add(ir.View([result], source, start)).result
 
 
-def is_plain_load(element: Expr) -> bool:
+def is_plain_load(element: Expr) -> TypeGuard[Load]:
     """Whether `element` only moves data, at positions that depend on no data."""
     if not isinstance(element, Load) or element.value.dtype not in dtypes.NAMES:
         return False

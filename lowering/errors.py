@@ -48,7 +48,7 @@ class CompileError(RuntimeError):
     """A program, an option or a machine that latebind cannot compile for."""
 
     def __init__(self, problem: str, location: Location | None = None, advice: str = "") -> None:
-        super().__init__("\n".join(filter(None, [problem, location and location.describe(), advice])))
+        super().__init__("\n".join(filter(None, [problem, location.describe() if location else "", advice])))
 
 
 class CaptureError(CompileError):

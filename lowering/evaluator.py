@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -125,5 +126,10 @@ class Evaluator:
         nothing = torch.tensor(dtypes.identity(expr.combine, expr.dtype), dtype=expr.dtype)
         terms = torch.where(inner.active, inner(expr.body), nothing)
         terms = torch.cat([terms, nothing.expand(1, *terms.shape[1:])])
-        combine = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}
+        combine: dict[str, Any] = {
+            "add": torch.sum,
+            "mul": torch.prod,
+            "maximum": torch.amax,
+            "minimum": torch.amin,
+        }
         return combine[expr.combine](terms, 0).to(expr.dtype)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 
@@ -25,7 +25,7 @@ ExprLike: TypeAlias = "Expr | Size | Number"
 
 
 class _Interned(type):
-    _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+    _nodes: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Any]] = weakref.WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # Floats are compared as text, which tells -0.0 from 0.0 and makes NaN equal itself.

@@ -23,7 +23,7 @@ _NUMBER_DTYPES = (
 
 def operand(b: Builder, value: Any, traced: Any) -> Any:
     """An argument as ATen gets it: tensors lie in memory as they did while tracing."""
-    if isinstance(value, Size):
+    if sizes.is_size(value):
         return scalar.lift(value)
     if isinstance(value, Value) and value.dtype in dtypes.NAMES and isinstance(traced, torch.Tensor):
         order = traced_sizes.traced_order(traced)

@@ -55,7 +55,8 @@ class Importer:
 
     def inline(self, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         outer = self.env, self.traced.known, self.recomputed, self.b.location, self.b.device, self.b.traced
-        self.env, self.traced.known, self.recomputed = (scope.new_child() for scope in outer[:3])
+        self.env, self.recomputed = self.env.new_child(), self.recomputed.new_child()
+        self.traced.known = self.traced.known.new_child()
         try:
             for node, argument in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
                 self.inlined_params.add(node)
@@ -156,7 +157,7 @@ class Importer:
         )
 
     def _current(self, value: Any) -> Any:
-        if isinstance(value, Size):
+        if sizes.is_size(value):
             size = sizes.size(value.xreplace(self.recomputed)) if self.recomputed else value
             return int(size) if size.is_Integer else size
         if isinstance(value, Value) and self.recomputed:

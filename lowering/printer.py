@@ -105,7 +105,8 @@ class _Printer:
     def name_shared(self, roots: Sequence[Expr]) -> list[str]:
         """Names the sizeable subexpressions that occur twice, so that the text stays linear."""
         uses = Counter([*roots, *(child for expr in walk(roots) for child in expr.children)])
-        self.shared, bindings = {}, []
+        self.shared = {}
+        bindings: list[str] = []
         for expr in walk(roots):
             if uses[expr] > 1 and expr.depth > 2:
                 bindings.append(f"e{len(bindings)} = {self.expr(expr)}")
@@ -154,7 +155,7 @@ class _Printer:
                 state = f"({self.definitions(op.body.params)}) = ({self.operands(op.initial)})"
                 return f"loop {state} if {self.expr(op.condition)}:"
             case ir.Yield():
-                return f"yield {self.operands(op.values)}"
+                return f"yield {self.operands(op.values)}".strip()
             case ir.Allocate() | ir.Free():
                 return f"{type(op).__name__.lower()} {self.operand(op.storage.first)}"
         return f"{type(op).__name__.lower()} {self.operands(op.operands)}".strip()

@@ -70,6 +70,10 @@ def product(sizes: Iterable[SizeLike]) -> Size:
     return size(math.prod(sizes))
 
 
+def is_size(value: object) -> bool:
+    return isinstance(value, sympy.Expr)
+
+
 def static(value: SizeLike) -> int | None:
     return int(value) if isinstance(value, int) or value.is_Integer else None
 

@@ -39,7 +39,8 @@ def guarded_minimum(traced: int | torch.SymInt) -> int | None:
     """A lower bound that the tracer's guards enforce for an input's size."""
     if not isinstance(traced, torch.SymInt):
         return traced
-    known = None if is_data_dependent(traced) else traced.node.shape_env.var_to_range.get(formula(traced))
+    node: Any = traced.node
+    known = None if is_data_dependent(traced) else node.shape_env.var_to_range.get(formula(traced))
     return (
         min(int(known.lower), 2)
         if known is not None and known.lower.is_Integer and known.lower >= 0

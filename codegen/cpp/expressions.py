@@ -108,7 +108,8 @@ class ExpressionPrinter:
                 parts = [(self.tight(atom, scope), self.size(scale)) for atom, scale in terms]
                 return affine_text(parts, self.size(constant))
             case Division(position, divisor, remainder):
-                return f"{'modulo' if remainder else 'quotient'}({self.value(position, scope)}, {self.size(divisor)})"
+                function = "modulo" if remainder else "quotient"
+                return f"{function}({self.value(position, scope)}, {self.size(divisor)})"
             case Load(value, (address,)):
                 return self.load(value, address, scope)
             case Apply():

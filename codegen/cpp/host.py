@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from latebind.codegen.cpp import kernels, syntax
-from latebind.codegen.cpp.expressions import ExpressionPrinter
+from latebind.codegen.cpp import regions, syntax
+from latebind.codegen.cpp.kernel_set import KernelSet
 from latebind.codegen.cpp.routines import ROUTINES
-from latebind.codegen.cpp.scopes import Scope
-from latebind.codegen.nests import Nest
-from latebind.lowering import fallbacks, ir, scalar, sizes
-from latebind.lowering.errors import CompileError
-from latebind.lowering.expr import Apply, Expr, indices_of, walk
+from latebind.codegen.cpp.statements import HostWriter
+from latebind.lowering import fallbacks, ir
+from latebind.lowering.expr import Apply, walk
 from latebind.lowering.functions import FUNCTIONS
 from latebind.lowering.passes.memory import storage_of
-from latebind.lowering.passes.reductions import with_addresses
-from latebind.lowering.printer import tensor_names
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value, dense_order, dense_strides
-
-_MOST_DIMENSIONS = 16  # LB_MAX_RANK
-_LINE_LENGTH = 108
-# With more readers than this, listing a filter's rows once beats each reader listing them.
-_MOST_LISTINGS = 3
+from latebind.lowering.sizes import Symbol
+from latebind.lowering.values import Value
 
 
 @dataclass(frozen=True)
@@ -44,143 +31,12 @@ def print_program(program: ir.Program) -> CppProgram:
     return _HostPrinter(program).print()
 
 
-def _store_as_map(op: ir.Store) -> ir.Map:
-    return ir.Map([op.target], [op.source[indices_of(op.source.shape)]], location=op.location)
-
-
-class _HostPrinter:
+class _HostPrinter(HostWriter):
     def __init__(self, program: ir.Program) -> None:
-        self.program, self.names = program, tensor_names(program)
-        self.ops = list(ir.all_ops(program.body))
-        self.nests = {op: kernels.cpu_nest(op) for op in self.ops if isinstance(op, ir.Kernel)}
-        self.unlisted = self._unlisted_filters()
-        self.expressions = ExpressionPrinter(self)
-        self.scope = Scope()
+        super().__init__(program)
+        self.program, self.kernels = program, KernelSet(self.ops)
         self.headers = {"loops.h", "program.h"}
-        self.functions: dict[str, tuple[str, list[str]]] = {}  # by text: the name, and the source lines
-        self.kernel_names: dict[ir.Op, str] = {}
         self.fallbacks: list[ir.Fallback] = []
-        self.slots: dict[Storage | Value, int] = {}
-        self.weight_caches = 0
-        # Memory whose tensor, as the host knows it, may have another shape than the value that names it.
-        self.reshaped = {
-            storage_of(v)
-            for op in self.ops
-            for b in op.blocks
-            for v in (*op.results, *b.params)
-            if isinstance(v, Value)
-        }
-
-    def _unlisted_filters(self) -> dict[ir.Op, Value]:
-        """The kernels that get a filter's rows a block at a time. If one of its readers does, all do."""
-        found: dict[ir.Op, Value] = {}
-        readers: dict[Value, list[ir.Op]] = {op.result: [] for op in self.ops if isinstance(op, ir.Filter)}
-        for op in self.ops:
-            for value in ir.own_tensors_read(op):
-                readers.get(value, []).append(op)
-        for rows, ops in readers.items():
-            if len(ops) <= _MOST_LISTINGS and all(
-                op in self.nests and kernels.loops_over_rows(self.nests[op], rows) for op in ops
-            ):
-                found.update(dict.fromkeys(ops, rows))
-        return found
-
-    # Names and operands
-
-    def pointer(self, value: Value) -> str:
-        return self.names[value]
-
-    def symbol(self, symbol: Symbol) -> str:
-        return symbol.name
-
-    def slot(self, owner: Storage | Value) -> int:
-        return self.slots.setdefault(owner, len(self.slots))
-
-    def number(self, number: Any) -> str:
-        if isinstance(number, Size | int) and not isinstance(number, bool):
-            return self.expressions.size(sizes.size(number))
-        self.scope.values.clear()  # Memory may have changed since the last statement.
-        return self.expressions.value(with_addresses(scalar.lift(number)), self.scope)
-
-    def numbers(self, numbers: Sequence[Any]) -> str:
-        return syntax.braced(map(self.number, numbers))
-
-    def view(self, value: Value) -> str:
-        return syntax.braced(
-            [self.pointer(value), self.numbers(value.shape), self.numbers(value.strides or ())]
-        )
-
-    def weight_cache(self, frozen: bool) -> str:
-        self.weight_caches += frozen
-        return f"&instance.weights[{self.weight_caches - 1}]" if frozen else "nullptr"
-
-    def layout(self, value: Value) -> list[str]:
-        """The sizes and strides that the host sees, in which an empty dimension counts as 1, as in PyTorch."""
-        if value.rank > _MOST_DIMENSIONS:
-            raise CompileError(
-                f"latebind takes tensors of up to {_MOST_DIMENSIONS} dimensions, not {value.rank}."
-            )
-        strides = value.strides or ()
-        order = dense_order(value.shape, strides)
-        if order is not None and dense_strides(value.shape, order) == strides:
-            strides = dense_strides([sizes.maximum(extent, 1) for extent in value.shape], order)
-        return [self.numbers(value.shape), self.numbers(strides)]
-
-    # Statements
-
-    def line(self, text: str) -> None:
-        self.scope.lines.append(text)
-
-    def call(self, function: str, arguments: Sequence[Any]) -> None:
-        self.scope.lines += _wrapped(function, [str(argument) for argument in arguments], ";")
-
-    def bind(self, value: Value, method: str, *arguments: Any) -> None:
-        """Declares the pointer of a tensor from a method of `Memory`."""
-        element = syntax.element_type(value.dtype)
-        self.call(f"{element}* const {self.pointer(value)} = memory.{method}<{element}>", arguments)
-
-    def point_into_storage(self, value: Value) -> None:
-        element, storage = syntax.element_type(value.dtype), storage_of(value)
-        offset = "" if value.offset == 0 else f" + ({self.number(value.offset)})"
-        self.line(
-            f"{element}* const {self.pointer(value)} = memory.at<{element}>({self.slot(storage)}){offset};"
-        )
-
-    def describe(self, place: str, item: ir.Operand) -> None:
-        if isinstance(item, Expr):
-            number = scalar.cast(item, torch.float64 if item.dtype.is_floating_point else torch.int64)
-            dtype = torch.bool if item.dtype == torch.bool else number.dtype
-            self.line(f"{place} = number({syntax.dtype_code(dtype)}, {self.number(number)});")
-            return
-        storage = storage_of(item)
-        first = storage.first
-        is_whole = (item.dtype, item.shape, item.strides, item.offset) == (
-            first.dtype,
-            first.shape,
-            first.strides,
-            0,
-        )
-        offset = -1 if is_whole and storage not in self.reshaped else self.number(item.offset)
-        arguments = [
-            self.slot(storage),
-            self.pointer(item),
-            syntax.dtype_code(item.dtype),
-            *self.layout(item),
-            offset,
-        ]
-        self.call("memory.describe", [place, *arguments])
-
-    def read_layouts(self, tensors: str, symbols: dict[Symbol, ir.Place]) -> None:
-        for symbol, (position, kind, dim) in symbols.items():
-            self.line(f"const i64 {symbol.name} = {tensors}[{position}].{kind}[{dim}];")
-
-    def expect_layout(self, place: str, value: Value, what: str) -> None:
-        self.call(
-            "expect_layout",
-            [place, self.numbers(value.shape), self.numbers(value.strides or ()), syntax.string(what)],
-        )
-
-    # The program
 
     def print(self) -> CppProgram:
         needs = self.inputs()
@@ -194,8 +50,7 @@ class _HostPrinter:
         caches = f" WeightCache weights[{self.weight_caches}]; " if self.weight_caches else ""
         lines = [f'#include "latebind/{header}"' for header in sorted(self.headers)]
         lines += ["", "namespace lb {", "namespace {", ""]
-        for text, (name, locations) in self.functions.items():
-            lines += [*map(syntax.comment, locations), text.replace("KERNEL", name, 1), ""]
+        lines += self.kernels.definitions()
         lines += [
             f"struct Instance {{{caches}}};",
             "",
@@ -211,7 +66,7 @@ class _HostPrinter:
             'extern "C" __attribute__((visibility("default"))) const lb_program latebind_program =',
             f"    lb::program<lb::Instance, lb::run>({len(needs)}, {len(outputs)});",
         ]
-        return CppProgram("\n".join(lines) + "\n", needs, self.fallbacks, self.kernel_names)
+        return CppProgram("\n".join(lines) + "\n", needs, self.fallbacks, self.kernels.names)
 
     def inputs(self) -> str:
         params = self.program.body.params
@@ -259,9 +114,9 @@ class _HostPrinter:
             case ir.Filter():
                 self.filter(op)
             case ir.Kernel():
-                self.launch(op, self.nests[op])
+                self.launch(op)
             case ir.Store(target=target, source=source) if source.storage is not target.storage:
-                self.launch(op, kernels.cpu_nest(_store_as_map(op)))
+                self.launch(op)
             case ir.Call():
                 routine = ROUTINES[op.routine]
                 self.headers.add(routine.header)
@@ -273,47 +128,31 @@ class _HostPrinter:
             case ir.Check():
                 shown = [f"(long long)({self.number(number)})" for number in op.shown]
                 self.line(f"if (!({self.number(op.condition)}))")
-                self.scope.lines += _wrapped(
+                self.scope.lines += syntax.wrapped_call(
                     "  fail", [syntax.failure_arguments(op.failure, len(shown)), *shown], ";"
                 )
             case ir.If():
-                self.conditional(op)
+                regions.conditional(self, op, self.block)
             case ir.Loop():
-                self.loop(op)
+                regions.loop(self, op, self.block)
 
-    def launch(self, op: ir.Op, nest: Nest) -> None:
-        if not nest.writes or (not isinstance(op, ir.Filter) and any(var.extent == 0 for var in nest.vars)):
-            return
-        parameters, body = kernels.print_kernel(nest, self.unlisted.get(op))
-        header = _wrapped("__attribute__((noinline)) void KERNEL", parameters.declarations(), " {")
-        text = "\n".join([*header, *(f"  {line}" for line in _reindented(body)), "}"])
-        name, locations = self.functions.setdefault(
-            text, (f"{type(nest.op).__name__.lower()}_{len(self.functions)}", [])
-        )
-        if op.location and str(op.location) not in locations:
-            locations.append(str(op.location))
-        self.kernel_names[op] = name
-        selection = [] if parameters.selection is None else [f"{self.pointer(parameters.selection)}_kept"]
-        self.call(
-            name,
-            [
-                "host",
-                *selection,
-                *map(self.pointer, parameters.pointers),
-                *map(self.symbol, parameters.symbols),
-            ],
-        )
+    def launch(self, op: ir.Op) -> None:
+        if (function := self.kernels.function_for(op)) is not None:
+            name, taken = function
+            selection = [] if taken.selection is None else [f"{self.pointer(taken.selection)}_kept"]
+            operands = *map(self.pointer, taken.pointers), *map(self.symbol, taken.symbols)
+            self.call(name, ["host", *selection, *operands])
 
     def filter(self, op: ir.Filter) -> None:
         self.headers.add("selection.h")
         rows, total = op.result, self.number(op.var.extent)
-        kept, is_listed = f"{self.pointer(rows)}_kept", rows not in self.unlisted.values()
+        kept, is_listed = f"{self.pointer(rows)}_kept", rows not in self.kernels.unlisted.values()
         bits = self.slot(rows if is_listed else storage_of(rows))
         self.call(
             f"const Selection {kept}",
             [f"memory.scratch<uint64_t>({bits}, {{Selection::words_for({total})}})", total],
         )
-        self.launch(op, self.nests[op])
+        self.launch(op)
         self.line(f"const i64 {op.count.name} = {kept}.count();")
         if is_listed:
             self.op(ir.Allocate([], storage_of(rows)))
@@ -333,73 +172,3 @@ class _HostPrinter:
             self.bind(result, "adopt", self.slot(storage_of(result)), f"{results}[{position}]")
             what = syntax.located(f"a result of {fallbacks.name(op.target)}", op.location)
             self.expect_layout(f"{results}[{position}]", result, what)
-
-    # Regions
-
-    def hand_on(self, receivers: Sequence[Any], items: Sequence[Any]) -> None:
-        """Assigns all at once: an item may be, or be computed from, one of the receivers."""
-        pairs = list(zip(receivers, items, strict=True))
-        numbers = [(r.name, self.expressions.fresh("next"), i) for r, i in pairs if isinstance(r, Symbol)]
-        for _, temporary, item in numbers:
-            self.line(f"const i64 {temporary} = {self.number(item)};")
-        self.scope.lines += [f"{name} = {temporary};" for name, temporary, _ in numbers]
-        if tensors := [pair for pair in pairs if isinstance(pair[0], Value)]:
-            slots = ([self.slot(storage_of(value)) for value in side] for side in zip(*tensors, strict=True))
-            self.call("memory.move", [*map(syntax.braced, slots)])
-
-    def declare_numbers(self, definitions: Sequence[Any]) -> None:
-        self.scope.lines += [f"i64 {item.name};" for item in definitions if isinstance(item, Symbol)]
-
-    def point_at(self, definitions: Sequence[Any]) -> None:
-        for value in definitions:
-            if isinstance(value, Value):
-                self.point_into_storage(value)
-
-    def conditional(self, op: ir.If) -> None:
-        self.declare_numbers(op.results)
-        outer, opening = self.scope, f"if ({self.number(op.condition)}) {{"
-        for block in op.blocks:
-            self.scope = Scope()
-            self.block(block)
-            self.hand_on(op.results, block.yielded)
-            outer.add_block(opening, self.scope)
-            opening = outer.lines.pop() + " else {"
-        self.scope = outer
-        self.line("}")
-        self.point_at(op.results)
-
-    def loop(self, op: ir.Loop) -> None:
-        again, params = self.expressions.fresh("again"), op.body.params
-        self.line(f"bool {again} = {self.number(op.condition)};")
-        self.declare_numbers([*params, *op.results])
-        self.hand_on(params, op.initial)
-        outer, self.scope = self.scope, Scope()
-        self.point_at(params)
-        self.block(op.body)
-        self.line(f"{again} = {self.number(op.body.yielded[-1])};")
-        self.hand_on(params, op.body.yielded[:-1])
-        outer.add_block(f"while ({again}) {{", self.scope)
-        self.scope = outer
-        self.hand_on(op.results, params)
-        self.point_at(op.results)
-
-
-def _wrapped(function: str, arguments: Sequence[str], ending: str) -> list[str]:
-    lines = [f"{function}("]
-    for number, argument in enumerate(arguments):
-        piece = argument + ("," if number < len(arguments) - 1 else "")
-        if len(lines[-1]) + len(piece) > _LINE_LENGTH:
-            lines.append(f"    {piece}")
-        else:
-            lines[-1] += piece if number == 0 else f" {piece}"
-    lines[-1] += f"){ending}"
-    return lines
-
-
-def _reindented(lines: Sequence[str]) -> list[str]:
-    """Splits the statements that continue on a second line, keeping their indentation."""
-    return [
-        part if number == 0 else line[: len(line) - len(line.lstrip())] + part
-        for line in lines
-        for number, part in enumerate(line.split("\n"))
-    ]

@@ -16,7 +16,7 @@ from latebind.codegen.cpp.scopes import Scope
 from latebind.codegen.cpp.vectorising import should_vectorise
 from latebind.codegen.nests import Nest, Write
 from latebind.lowering import dtypes, ir, placement, positions, sizes
-from latebind.lowering.expr import Expr, Load, Reduce, Var, loads, walk
+from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
 from latebind.lowering.placement import Loop
 from latebind.lowering.printer import INFIX, bracketed
 from latebind.lowering.sizes import Symbol
@@ -157,12 +157,11 @@ class _KernelPrinter(LoopPrinter):
 
     def segment_offsets(self) -> Value | None:
         """The offsets of the segments that the outermost loop runs over, if it does."""
-        for reduction in walk(self.nest.expressions):
-            start = reduction.start if isinstance(reduction, Reduce) else None
-            if isinstance(start, Load) and start.indices[0] is self.nest.vars[0]:
-                if start.value.numel == self.nest.vars[0].extent + 1:
-                    return start.value
-        return None
+        first = self.nest.vars[0]
+        starts = loads(expr.start for expr in walk(self.nest.expressions) if isinstance(expr, Reduce))
+        return next(
+            (s.value for s in starts if s.indices == (first,) and s.value.numel == first.extent + 1), None
+        )
 
     def can_split_rows(self) -> bool:
         """Whether a thread may start or stop in the middle of the second loop."""
@@ -175,7 +174,7 @@ class _KernelPrinter(LoopPrinter):
     def outer_loops(self, body: Scope) -> str:
         """Prints the loops for a thread's range [begin, end), and returns the call that hands ranges out."""
         nest, first = self.nest, self.nest.vars[0]
-        count, align = self.size(first.extent), "kLanes" if first is self.vector_var else "1"
+        count = self.size(first.extent)
         if nest.row is not None and self.shares_rows():
             with self.kept_blocks(body, ("0", count)) as (scope, span):
                 self.owned_steps(nest.row[0], scope, span)
@@ -196,24 +195,21 @@ class _KernelPrinter(LoopPrinter):
             opening = f"for_rows(begin, end, {width}, [&](i64 {name}, i64 first, i64 last) LB_LAMBDA {{"
             with body.block(opening, row, "});"):
                 self.loops_from(1, row, ("first", "last"))
-            count, align = (
-                self.size(sizes.size(first.extent * second.extent)),
-                "kLanes" if second is self.vector_var else "1",
-            )
         if offsets is not None:
-            return f"parallel_segments(host, threads, {self.names.pointer(offsets)}, {self.size(first.extent)}, {width}"
-        return (
-            "selection.fill(host, threads"
-            if isinstance(nest.op, ir.Filter)
-            else f"parallel_range(host, threads, {count}, {align}"
-        )
+            return f"parallel_segments(host, threads, {self.names.pointer(offsets)}, {count}, {width}"
+        if isinstance(nest.op, ir.Filter):
+            return "selection.fill(host, threads"
+        shared = nest.vars[: 1 if second is None else 2]
+        align = "kLanes" if shared[-1] is self.vector_var else "1"
+        return f"parallel_range(host, threads, {self.size(sizes.product(v.extent for v in shared))}, {align}"
 
     @contextlib.contextmanager
     def kept_blocks(self, scope: Scope, span: Span) -> Iterator[tuple[Scope, Span]]:
         if not self.over_kept_rows:
             yield scope, span
             return
-        opening = f"selection.for_blocks({span[0]}, {span[1]}, [&](i64 first, i64 last, const i64* rows) LB_LAMBDA {{"
+        body = "[&](i64 first, i64 last, const i64* rows) LB_LAMBDA {"
+        opening = f"selection.for_blocks({span[0]}, {span[1]}, {body}"
         with scope.block(opening, closing="});") as inner:
             yield inner, ("first", "last")
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -46,8 +47,9 @@ class LoopPrinter(ExpressionPrinter):
         keyed: dict[tuple[int, Context, Loop, Expr, frozenset[Var]], list[Reduce]] = defaultdict(list)
         for expr in walk(self.nest.expressions):
             rank[expr] = max((rank[child] for child in expr.children), default=0) + isinstance(expr, Reduce)
-            for context in self.placements[expr] if isinstance(expr, Reduce) else ():
-                keyed[rank[expr], context, Loop.of(expr), expr.where, expr.free].append(expr)
+            if isinstance(expr, Reduce):
+                for context in self.placements[expr]:
+                    keyed[rank[expr], context, Loop.of(expr), expr.where, expr.free].append(expr)
         groups: dict[Context, list[list[Reduce]]] = defaultdict(list)
         for key in sorted(keyed, key=lambda key: key[0]):
             groups[key[1]].append(keyed[key])
@@ -189,7 +191,7 @@ class LoopPrinter(ExpressionPrinter):
             for e in invariant
             if e not in scope.rows and placement.cost([e]) > 2 and self._is_unguarded(e, scope)
         ]
-        self._fill_rows({expr: None for expr in ready}, columns, scope, span, width)
+        self._fill_rows(dict.fromkeys(ready), columns, scope, span, width)
         sums = {reduction: self.fresh("acc") for reduction in group}
         for reduction, name in sums.items():
             kind = accumulator(reduction.combine, reduction.dtype, True, first.var.extent)
@@ -203,13 +205,13 @@ class LoopPrinter(ExpressionPrinter):
                 inside.lines.append(
                     f"{name}[{inside.values[columns]}].add({self.vector(reduction.body, inside)});"
                 )
-        self._fill_rows(dict(sums), columns, scope, span, width)
+        self._fill_rows(sums, columns, scope, span, width)
 
     def _is_unguarded(self, expr: Expr, scope: Scope) -> bool:
         return any(len(context) == len(scope.context) + 1 for context in self.placements[expr])
 
     def _fill_rows(
-        self, sources: dict[Expr, str | None], columns: Var, scope: Scope, span: tuple[str, str], width: int
+        self, sources: Mapping[Any, str | None], columns: Var, scope: Scope, span: tuple[str, str], width: int
     ) -> None:
         """Keeps expressions, or the totals of their accumulators, in arrays over a tile's columns."""
         if not sources:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -21,6 +21,7 @@ _STATUSES = {
     ZeroDivisionError: "LB_ZERO_DIVISION",
 }
 _LONGEST_MESSAGE = 900
+_LINE_LENGTH = 108
 
 
 def element_type(dtype: torch.dtype) -> str:
@@ -85,3 +86,15 @@ def failure_arguments(failure: Failure, shown: int = 0) -> str:
     """The status and the format for `fail`, which shows this many integers."""
     pieces = located(failure.message, failure.location).replace("%", "%%").split("{}", shown)
     return f"{_STATUSES.get(failure.error, 'LB_RUNTIME_ERROR')}, {string('%lld'.join(pieces))}"
+
+
+def wrapped_call(function: str, arguments: Sequence[str], ending: str) -> list[str]:
+    lines = [f"{function}("]
+    for number, argument in enumerate(arguments):
+        piece = argument + ("," if number < len(arguments) - 1 else "")
+        if len(lines[-1]) + len(piece) > _LINE_LENGTH:
+            lines.append(f"    {piece}")
+        else:
+            lines[-1] += piece if number == 0 else f" {piece}"
+    lines[-1] += f"){ending}"
+    return lines

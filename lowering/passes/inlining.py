@@ -117,7 +117,7 @@ class _Inliner:
         self.block.ops.remove(op)
 
     def duplicate_cheap(self, others_settled: bool) -> None:
-        """Until the others are settled, a map that reads one waits: duplicating it would stop that one fusing."""
+        """Until the others are settled, a map that reads one waits, or that one would get two readers."""
         unsettled: set[Value] = set()
         for op in self.candidates():
             value, body = op.result, op.bodies[0]

@@ -31,7 +31,7 @@ def choose_layouts(program: ir.Program) -> None:
 
 def view_of(result: Value, body: Expr) -> tuple[tuple[Size, ...], Size] | None:
     """The strides and start at which `result` already lies in the memory that its body loads from."""
-    if not (isinstance(body, Load) and is_plain_load(body)):
+    if not is_plain_load(body):
         return None
     if (body.value.dtype, body.value.device) != (result.dtype, result.device):
         return None
@@ -55,7 +55,7 @@ def _pass_demand_to_source(op: ir.Op) -> None:
     load, result = op.bodies[0], op.result
     if not isinstance(load, Load) or load.value.strides is not None or load.value.numel != result.numel:
         return
-    wanted = dict(zip(indices_of(result.shape), result.strides, strict=True))
+    wanted = dict(zip(indices_of(result.shape), result.strides or (), strict=True))
     if all(
         index in wanted or extent == 1 for index, extent in zip(load.indices, load.value.shape, strict=True)
     ):
@@ -74,7 +74,7 @@ def _order_read(result: Value, body: Expr) -> list[int] | None:
         return None  # Its loops must stay in order, for the reduction to be shared.
     for load in loads([body]):
         if load.free.issuperset(own) and windows.isdisjoint(own):
-            reach = {var: _reach(load, var) for var in own}
+            reach: dict[Expr, int] = {var: _reach(load, var) for var in own}
             moving = sorted(
                 (dim for dim, i in enumerate(indices) if i in reach), key=lambda d: -reach[indices[d]]
             )

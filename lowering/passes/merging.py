@@ -82,10 +82,10 @@ def _merge(first: Any, second: Any) -> bool:
     short, long = sorted((first, second), key=lambda op: len(op.vars))
     if short.vars != long.vars[: len(short.vars)] or first.result.device != second.result.device:
         return False
-    if len(short.vars) < len(long.vars):
-        # In the outer loops, a map is not vectorised unless it is a reduction.
-        if not (short.vars and any(isinstance(expr, Reduce) for expr in walk(short.bodies))):
-            return False
+    # In the outer loops, a map is not vectorised unless it is a reduction.
+    reduces_rows = short.vars and any(isinstance(expr, Reduce) for expr in walk(short.bodies))
+    if len(short.vars) < len(long.vars) and not reduces_rows:
+        return False
     if len(first.results) + len(second.results) > _MOST_RESULTS or _memory_order(first) != _memory_order(
         second
     ):

@@ -56,11 +56,8 @@ def with_addresses(expr: Expr) -> Expr:
 
 def divisor_of(var: Var, addressed: list[Expr]) -> Size | None:
     """A size that `var` is divided by and that divides its extent: a loop to split it into."""
-    for expr in walk(addressed):
-        if isinstance(expr, Division) and expr.position is var:
-            if sizes.exact_quotient(var.extent, expr.divisor) is not None:
-                return expr.divisor
-    return None
+    divisors = (e.divisor for e in walk(addressed) if isinstance(e, Division) and e.position is var)
+    return next((d for d in divisors if sizes.exact_quotient(var.extent, d) is not None), None)
 
 
 def _reshaped(expr: Expr) -> Expr:

@@ -1,9 +1,7 @@
-import runpy
-from pathlib import Path
-
 import pytest
+from fuzz.compare import check_program
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_agrees_with_eager(seed):
-    runpy.run_path(str(Path(__file__).with_name("fuzz.py")))["check_program"](seed)
+    check_program(seed)

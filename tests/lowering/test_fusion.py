@@ -180,7 +180,7 @@ func(%x0: f32[s0, s1], %x1: i64[s2], %x2: f32[s3, s4]):
   check s3 == s2
   %t0: f32[s0, s1] in %x0 = scatter(i0 < s2, i1 < s1) %x0[index(%x1[i0], s0), i1] = %x2[i0, i1]
   store %x0, %t0
-  yield 
+  yield
 """,
     )
 

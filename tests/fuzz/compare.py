@@ -1,18 +1,14 @@
 """Compares random programs with eager, in the interpreter and as native code.
 
-python tests/fuzz/fuzz.py FIRST_SEED COUNT
+PYTHONPATH=tests python -m fuzz.compare FIRST_SEED COUNT
 """
 
 import sys
 import traceback
 import warnings
-from pathlib import Path
 
 import torch
-
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
-
-from random_programs import program_from, random_calls, random_source
+from fuzz.random_programs import program_from, random_calls, random_source
 
 from latebind._options import Options
 from latebind._pipeline import compile_aten_graph
@@ -52,9 +48,7 @@ def main(first, count):
         except Exception as error:
             failed += 1
             cause = getattr(error, "inner_exception", error)
-            print(
-                f"seed {seed}\n{random_source(seed)}\n{''.join(traceback.format_exception(cause)[-3:])[-1500:]}"
-            )
+            print(f"seed {seed}", random_source(seed), *traceback.format_exception(cause)[-3:], sep="\n")
         torch._dynamo.reset()
     print(f"{count - failed} passed, {failed} failed")
     return failed > 0
