@@ -38,7 +38,6 @@ _FUNCTIONS: dict[str, Any] = {
         "Not": torch.sym_not,
         "ToFloat": torch.sym_float,
         "TruncToInt": math.trunc,
-        "Identity": operator.pos,
     }.items()
     for name in names.split()
 }
@@ -59,6 +58,8 @@ def compute(graphs: Graphs, expr: Any) -> Any:
         (chosen, condition), *rest = expr.args
         parts = (condition, chosen, sympy.Piecewise(*rest))
         return graphs.call(torch.sym_ite, [graphs.number(part) for part in parts], value)
+    if kind == "Identity":
+        return graphs.number(expr.args[0])
     if kind == "ITE":
         return graphs.number(expr.to_nnf())
     if kind in _ON_TENSORS or kind.startswith("OpaqueUnaryFn_"):

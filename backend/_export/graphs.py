@@ -164,7 +164,7 @@ class Graphs:
             if expr in region.abbreviations:
                 return region.abbreviations[expr]
         symbol = self.region.abbreviations[expr] = self.world.symbol_like(expr)
-        node = self.call(operator.pos, [self.number(expr)], symbol)
+        node = self.call(operator.add, [self.number(expr), 0], symbol)
         self.define_from(node)
         return symbol
 

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from latebind._capture import hooks
 from latebind._torch_private.fake_tensors import FakeWorld, formula, value_range
 
 _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -20,6 +21,7 @@ _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 class Relabelling:
     def __init__(self, input_ranges: Mapping[Any, tuple[int, int | None]]) -> None:
+        hooks.install()
         self._world = FakeWorld()
         self._names: dict[Any, Any] = {}
         self._examples: dict[Any, Any] = {}

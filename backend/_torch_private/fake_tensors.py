@@ -18,6 +18,7 @@ from torch.nested._internal.nested_tensor import _nt_view_dummy
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._traceback import CapturedTraceback
 
 from latebind._torch_private.gate import hooks_enabled
 from latebind._torch_private.symbols import Size
@@ -124,12 +125,13 @@ class FakeWorld:
     def adopt(self, symbol: sympy.Symbol, bounds: Any = None) -> None:
         unknown = ValueRanges.unknown_int() if symbol.is_integer else ValueRanges.unknown()
         self.shape_env.var_to_range[symbol] = bounds or unknown
+        self.shape_env.var_to_stack[symbol] = CapturedTraceback.extract()
 
     def stand_in(
         self, sizes: Any, strides: Any, start: Size, dtype: torch.dtype, device: Any
     ) -> torch.Tensor:
-        """A fake tensor with this layout, made without a question about any size."""
-        with self.unrecorded(), self.shape_env.suppress_guards():
+        """A fake tensor with this layout, whose making teaches nothing about any size."""
+        with hooks_enabled(), self.unrecorded(), self.shape_env.suppress_guards():
             fake = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
             return fake if isinstance(start, int) and start == 0 else fake.as_strided(sizes, strides, start)
 
