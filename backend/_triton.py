@@ -42,7 +42,7 @@ def check_can_run(device: torch.device) -> None:
 
 
 def plan(graph: GraphModule, constant_inputs: Collection[int], device: torch.device) -> ir.Program:
-    program = lower_graph(graph, constant_inputs, native_devices=("cpu", device.type))
+    program = lower_graph(graph, constant_inputs, ("cpu", device.type), missing_routines=("dense_ranks",))
     move_to_readers(program, device)
     # Dynamo guards on this setting, so a change compiles again.
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -77,6 +77,7 @@ class LoadedProgram:
         self._setting = Setting(device, code.board_length, code.failures, fallbacks, reinterpret_tensor)
         self._graphs = queues.Graphs(device.index) if replays else None
         if device.type != "cpu":
+            queues.current_stream(device.index)  # Starts Triton's driver, before threads can race to.
             # Now, and not at the first launch, so that no later call waits for a compiler.
             with ThreadPoolExecutor() as pool:
                 list(pool.map(self._prepare, dict.fromkeys(module["KERNELS"])))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -128,7 +129,9 @@ class LaunchPrinter:
         needed = list(needed)
         numbers = [item for item in needed if isinstance(item, Expr)]
         postings = [Posting(e, self.new_slot()) for e in dict.fromkeys(numbers) if not self.is_evaluable(e)]
-        symbols = expressions.symbols(numbers).union(*(s.free_symbols for s in needed if isinstance(s, Size)))
+        symbols = expressions.symbols(numbers).union(
+            *(s.free_symbols for s in needed if not isinstance(s, Expr))
+        )
         if not postings and symbols.isdisjoint(self.slots):
             return
         # Checks on sizes alone need no launch, now that the host is about to have the sizes.
@@ -221,7 +224,7 @@ class LaunchPrinter:
         return None if bound is None else size_text(bound)
 
     def _reach(self, reaches: Sequence[Size]) -> str:
-        found = [bounds.upper_bound(reach, self.slots) for reach in dict.fromkeys(reaches)]
+        found: list[Any] = [bounds.upper_bound(reach, self.slots) for reach in dict.fromkeys(reaches)]
         if None in found:
             return "UNBOUNDED"
         # Constant terms matter only if they are large themselves.

@@ -108,7 +108,7 @@ def _combine_sorted(b: Builder, op: ir.Scatter) -> None:
 
     key = keys[0, first]
     place = dict(zip(rivals.dims, positions.unravel(key, rivals.shape), strict=True))
-    moved = dict(zip(rivals.plain, plain, strict=True))
+    moved: dict[Expr, Expr] = dict(zip(rivals.plain, plain, strict=True))
     op.indices = tuple(place[dim] if dim in place else moved[i] for dim, i in enumerate(op.indices))
     op.update = scalar.reduce(combine, count, update, (first, ends[0, first]))
     op.where = (key >= 0) & scalar.guard(first > 0, scalar.ne(keys[0, first - 1], key), True)

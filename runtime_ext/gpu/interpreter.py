@@ -97,7 +97,12 @@ _REPLACEMENTS = [
 def interpret(
     function: Callable[..., Any], grid: Sequence[int], arguments: Sequence[Any], constants: Mapping[str, Any]
 ) -> None:
+    def start(_: Any) -> tuple[int, ...]:
+        # This runs once the interpreter has put in its own, which in Triton 3.6 fails with NumPy 2.4.
+        tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
+        return tuple(grid)
+
     # NumPy warns of what it computes in masked lanes.
     with _lock, _replaced(_REPLACEMENTS), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)
-        _interpreted(function)[tuple(grid)](*arguments, **constants)
+        _interpreted(function)[start](*arguments, **constants)
