@@ -11,6 +11,7 @@ from torch import fx
 
 from latebind.lowering import complex_values, expr, ir, scalar, traced_sizes
 from latebind.lowering.aliasing import Aliasing
+from latebind.lowering.builder import Builder
 from latebind.lowering.errors import CompileError
 from latebind.lowering.expr import Expr
 from latebind.lowering.importer import Importer
@@ -22,12 +23,14 @@ aten = torch.ops.aten
 
 
 def lower_graph(
-    module: fx.GraphModule, constant_inputs: Collection[int] = (), native_devices: Collection[str] = ("cpu",)
+    module: fx.GraphModule,
+    constant_inputs: Collection[int] = (),
+    native_devices: Collection[str] = ("cpu",),
+    missing_routines: Collection[str] = (),
 ) -> ir.Program:
     """The IR of a functional ATen graph, which may end by copying into its inputs."""
-    return _Boundary(Importer(frozenset(native_devices), bool(constant_inputs))).lower(
-        module, constant_inputs
-    )
+    importer = Importer(frozenset(native_devices), bool(constant_inputs), Builder(missing_routines))
+    return _Boundary(importer).lower(module, constant_inputs)
 
 
 class _Boundary:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, missing_routines: Collection[str] = ()) -> None:
+        # Those that the target lacks, for rules that can do without them.
+        self.missing_routines = missing_routines
         self.block = ir.Block()
         # These three describe the ATen operator being lowered.
         self.location: Location | None = None

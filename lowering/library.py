@@ -35,6 +35,13 @@ def sort(shapes: Shapes, rows: Tensor, descending: bool) -> list[Tensor]:
 
 
 @routine
+def dense_ranks(_: Shapes, keys: Tensor) -> list[Tensor]:
+    """For contiguous int64 keys: how many distinct keys are less than each, and how many there are."""
+    distinct, ranks = keys.unique(return_inverse=True)
+    return [ranks, torch.tensor(len(distinct))]
+
+
+@routine
 def search(_: Shapes, edges: Tensor, needles: Tensor, right: bool) -> list[Tensor]:
     """Where each needle belongs in its row of sorted, contiguous edges."""
     if edges.dtype == torch.bool:

@@ -51,7 +51,7 @@ class ExpressionPrinter:
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
     def fresh(self, prefix: str) -> str:
-        return f"{prefix}{next(self._counters[prefix])}"
+        return syntax.variable(f"{prefix}{next(self._counters[prefix])}")
 
     def size(self, size: Size) -> str:
         return syntax.size_text(size, self.names.symbol)

@@ -74,7 +74,7 @@ class _HostPrinter(HostWriter):
         self.read_layouts("inputs", ir.input_symbols(self.program))
         for position, param in enumerate(params):
             if isinstance(param, Symbol):
-                self.line(f"const i64 {param.name} = inputs[{position}].integer;")
+                self.line(f"const i64 {self.symbol(param)} = inputs[{position}].integer;")
         needs = ""
         for position, param in enumerate(params):
             if not isinstance(param, Value):
@@ -124,7 +124,7 @@ class _HostPrinter(HostWriter):
             case ir.Fallback():
                 self.fallback(op)
             case ir.Define():
-                self.line(f"const i64 {op.results[0].name} = {self.number(op.value)};")
+                self.line(f"const i64 {self.symbol(op.results[0])} = {self.number(op.value)};")
             case ir.Check():
                 shown = [f"(long long)({self.number(number)})" for number in op.shown]
                 self.line(f"if (!({self.number(op.condition)}))")
@@ -153,7 +153,7 @@ class _HostPrinter(HostWriter):
             [f"memory.scratch<uint64_t>({bits}, {{Selection::words_for({total})}})", total],
         )
         self.launch(op)
-        self.line(f"const i64 {op.count.name} = {kept}.count();")
+        self.line(f"const i64 {self.symbol(op.count)} = {kept}.count();")
         if is_listed:
             self.op(ir.Allocate([], storage_of(rows)))
             self.line(f"{kept}.write_rows(host, {self.pointer(rows)});")

@@ -17,7 +17,7 @@ from latebind.lowering.values import Value
 def _hand_on(host: HostWriter, receivers: Sequence[Any], items: Sequence[Any]) -> None:
     """Assigns all at once: an item may be, or be computed from, one of the receivers."""
     pairs = list(zip(receivers, items, strict=True))
-    numbers = [(r.name, host.expressions.fresh("next"), i) for r, i in pairs if isinstance(r, Symbol)]
+    numbers = [(host.symbol(r), host.expressions.fresh("next"), i) for r, i in pairs if isinstance(r, Symbol)]
     for _, temporary, item in numbers:
         host.line(f"const i64 {temporary} = {host.number(item)};")
     host.scope.lines += [f"{name} = {temporary};" for name, temporary, _ in numbers]
@@ -27,7 +27,7 @@ def _hand_on(host: HostWriter, receivers: Sequence[Any], items: Sequence[Any]) -
 
 
 def _declare_numbers(host: HostWriter, definitions: Sequence[Any]) -> None:
-    host.scope.lines += [f"i64 {item.name};" for item in definitions if isinstance(item, Symbol)]
+    host.scope.lines += [f"i64 {host.symbol(item)};" for item in definitions if isinstance(item, Symbol)]
 
 
 def _point_at(host: HostWriter, definitions: Sequence[Any]) -> None:

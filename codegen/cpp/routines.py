@@ -60,6 +60,11 @@ def sort(host: Host, op: ir.Call, rows: Value, descending: bool) -> Any:
     return _typed("sort", rows), ["host", host.view(rows), *how, *map(host.pointer, op.results)]
 
 
+@_routine("ranks.h")
+def dense_ranks(host: Host, op: ir.Call, keys: Value) -> Any:
+    return "dense_ranks", ["host", *map(host.pointer, (*op.results, keys)), host.number(keys.numel)]
+
+
 @_routine("search.h")
 def search(host: Host, op: ir.Call, edges: Value, needles: Value, right: bool) -> Any:
     views = map(host.view, (edges, needles))

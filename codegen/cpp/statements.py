@@ -49,7 +49,7 @@ class HostWriter:
         return self.names[value]
 
     def symbol(self, symbol: Symbol) -> str:
-        return symbol.name
+        return syntax.variable(symbol.name)
 
     def slot(self, owner: Storage | Value) -> int:
         return self.slots.setdefault(owner, len(self.slots))
@@ -125,7 +125,7 @@ class HostWriter:
 
     def read_layouts(self, tensors: str, symbols: dict[Symbol, ir.Place]) -> None:
         for symbol, (position, kind, dim) in symbols.items():
-            self.line(f"const i64 {symbol.name} = {tensors}[{position}].{kind}[{dim}];")
+            self.line(f"const i64 {self.symbol(symbol)} = {tensors}[{position}].{kind}[{dim}];")
 
     def expect_layout(self, place: str, value: Value, what: str) -> None:
         self.call(

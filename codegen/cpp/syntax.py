@@ -24,6 +24,11 @@ _LONGEST_MESSAGE = 900
 _LINE_LENGTH = 108
 
 
+def variable(name: str) -> str:
+    """A numbered name, kept apart from the types that it could spell, such as `u8` and `i64`."""
+    return f"{name}_" if name in dtypes.NAMES.values() else name
+
+
 def element_type(dtype: torch.dtype) -> str:
     """Elements that no kernel computes with need only their size."""
     return dtypes.NAMES.get(dtype) or f"Opaque<{dtype.itemsize}>"

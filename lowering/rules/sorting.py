@@ -84,8 +84,21 @@ def _unsorted(b: Builder, run_of: Value, order: Value) -> Value:
     )
 
 
+def _unique_integers(b: Builder, x: Value) -> list[Value]:
+    """From each key's rank, which a routine can often find without sorting."""
+    keys = b.dense(converted(b, flatten(b, x), torch.int64))
+    results = [b.value(keys.shape, torch.int64), b.value((), torch.int64)]
+    ranks, total = b.call("dense_ranks", results, keys=keys)
+    count = ranks.limit = b.define(total[()], lower=0, upper=x.numel)
+    distinct = b.scatter(b.empty([count], x.dtype), keys.shape, lambda i: ([ranks[i]], keys[i]))
+    counts = b.scatter(b.full([count], torch.int64, 0), keys.shape, lambda i: ([ranks[i]], 1), "add")
+    return [distinct, reshape(b, ranks, x.shape), counts]
+
+
 @lowers("_unique2")
 def unique(b: Builder, x: Value, _sorted: bool, with_inverse: bool, with_counts: bool) -> list[Value]:
+    if not x.dtype.is_floating_point and "dense_ranks" not in b.missing_routines:
+        return _unique_results(b, _unique_integers(b, x), (with_inverse, with_counts))
     values, order = sorted_along(b, flatten(b, x), 0, False)
     starts, run_of, lengths = _runs(b, x.numel, lambda j, k: scalar.ne(values[j], values[k]))
     distinct, inverse = b.map(starts.shape, x.dtype, lambda i: values[starts[i]]), _unsorted(b, run_of, order)

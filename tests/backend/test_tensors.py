@@ -80,6 +80,15 @@ def test_outputs_outlive_later_calls_and_hold_only_their_own_memory():
     assert all(output.untyped_storage().nbytes() == output.nbytes for output in outputs)
 
 
+def test_unique_integers_close_together_and_far_apart():
+    def distinct(keys):
+        return torch.unique(keys, return_inverse=True, return_counts=True)
+
+    extremes = torch.tensor([2**63 - 1, -(2**63), 0, 2**63 - 1])
+    spreads = [torch.randint(-top, top, (30_000,)) for top in (1, 1000, 10**6, 10**15)]
+    assert_agrees(compiled(distinct), distinct, [(keys,) for keys in (extremes, *spreads)])
+
+
 def test_a_long_sum_is_as_accurate_as_eagers():
     def sums(x):
         return x[x > 0].sum(), x.view(-1, 2).sum(0), x.view(20, -1).sum(1)

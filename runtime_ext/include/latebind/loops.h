@@ -1,9 +1,16 @@
 // What generated kernels use: ways to share loops among threads, checked indices, and accumulators.
 #pragma once
 
-#include "latebind/simd.h"
+#include "latebind/simd/tile.h"
 
 namespace lb {
+
+// The end of a row. Where rows are short, this is most of the stores, and a masked one is slow on AMD.
+template <class S>
+LB_INLINE void store(S* p, Vec<Computed<S>> x, FirstLanes lanes) {
+  if constexpr (sizeof(S) == 4 && Vec<Computed<S>>::kParts == 1) native::store_first<S>(p, x.parts[0], lanes.count);
+  else store(p, x, Mask(lanes));
+}
 
 // Like parallel_for, for a body that captures by value: a local copy keeps the captures in registers.
 template <class Body>

@@ -181,12 +181,17 @@ LB_INLINE Mask first_lanes(i64 count) {
 
 LB_INLINE Vec<i64> iota(i64 start) { return detail::lane_numbers<i64>() + start; }
 
-// Calls body(i, lanes) for each vector of [begin, end). Only a partial last one gets a Mask.
+// A mask that is known to be true in exactly its first `count` lanes.
+struct FirstLanes : Mask {
+  int count;
+};
+
+// Calls body(i, lanes) for each vector of [begin, end). Only a partial last one gets a mask.
 template <class Body>
 LB_INLINE void for_lanes(i64 begin, i64 end, Body body) {
   i64 i = begin;
   for (; i <= end - kLanes; i += kLanes) body(i, AllLanes{});
-  if (i < end) body(i, first_lanes(end - i));
+  if (i < end) body(i, FirstLanes{first_lanes(end - i), int(end - i)});
 }
 
 namespace detail {
