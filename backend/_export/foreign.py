@@ -135,11 +135,8 @@ class _Replay(fx.Interpreter):
         if isinstance(target, schemas.OpOverload) and target.namespace == "aten":
             # The forms are registered for the Python functions that these operators were recorded from.
             name = target.overloadpacket.__name__
-            for function in (
-                *spellings(name),
-                getattr(torch.nn.functional, name, None),
-                schemas.nn_function(name),
-            ):
+            others = (getattr(torch.nn.functional, name, None), schemas.nn_function(name))
+            for function in (*spellings(name), *filter(None, others)):
                 for form in CALL_FORMS.get(function, ()):
                     if (result := form(*args, **kwargs)) is not NotImplemented:
                         return result

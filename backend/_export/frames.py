@@ -139,10 +139,15 @@ class Frame:
     def _end_loop(self, otherwise: Block) -> None:
         broke = self._broke.cell_contents
         self._set_flags(self._returned.cell_contents, 2)
-        if len(otherwise.__code__.co_names) or otherwise.__code__.co_freevars:  # not an empty block
-            regions.branch(self, broke, _nothing, lambda: (self._start_block(), otherwise())[1])
 
-    def repeat(self, test: Block, body: Block, otherwise: Block) -> None:
+        def finish() -> None:
+            self._start_block()
+            otherwise()
+
+        if otherwise is not _nothing:
+            regions.branch(self, broke, _nothing, finish)
+
+    def repeat(self, test: Block, body: Block, otherwise: Block = _nothing) -> None:
         """`while`: steps are unrolled for as long as the test has an answer."""
 
         answers = []

@@ -66,7 +66,7 @@ class Inputs:
         if isinstance(example, Tensor) and example.layout == torch.strided and not example.is_nested:
             pairs = enumerate(zip(example.shape, leaf.sizes, strict=True))
             shape = [self._size(*pair, f"{leaf.name}.shape[{dim}]") for dim, pair in pairs]
-            value = self.world.tensor(shape, example.dtype, example.device)
+            value: Any = self.world.tensor(shape, example.dtype, example.device)
         elif isinstance(example, bool | int | float | str | None):
             value = self._size(example, leaf.sizes[0], leaf.name) if leaf.sizes else example
         else:

@@ -100,7 +100,8 @@ class Memories:
 
     def write(self, view: View, node: fx.Node) -> None:
         while view.parent is not None:
-            view, node = view.parent, self._scatter(view, view.parent, node)
+            node = self._scatter(view, view.parent, node)
+            view = view.parent
         self.replace(view.memory, node)
         for twin in view.memory.twins:
             if twin.region.is_open:

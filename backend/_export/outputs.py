@@ -48,7 +48,7 @@ def _assignments(
     for key, after in model.changes().items():
         before = model.before[key]
         for name, old in _entries(before).items():
-            new = _entries(after).get(name)
+            new: Any = _entries(after).get(name)
             if new is old or not (isinstance(old, Tensor) and recorder.has_met(old)):
                 continue
             if new is recorder.fake(old):

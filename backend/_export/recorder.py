@@ -107,6 +107,7 @@ class Recorder(TorchDispatchMode):
             node = self.graphs.call(aten.clone.default, [self.node_of(args[0])], literal)
             return self.track(literal, node)
         if op in (aten._assert_scalar.default, REQUIRE):
+            self.graphs.region.facts.append(formula(args[0]))
             return self.graphs.require(formula(args[0]), args[1])
         if op is aten._assert_tensor_metadata.default:
             return None

@@ -17,7 +17,7 @@ from latebind._export.interruptions import Refusal
 from latebind._export.operators import BRANCH, LOOP
 from latebind._export.recorder import Recorder, active
 from latebind._export.state import Cell, Origin, Outcome, Plan, State
-from latebind._export.templates import Hole, Same
+from latebind._export.templates import Hole, Same, Template
 from latebind._export.values import Missing
 from latebind._torch_private.fake_tensors import formula
 
@@ -117,7 +117,7 @@ def _as_logic(
     """For a branch that only chooses between conditions on known numbers: a plan that needs no region."""
     if plan.written or plan.objects or any(has_effect(n) for each in regions for n in each.graph.nodes):
         return None
-    variables = []
+    variables: list[Template] = []
     for template, *values in zip(plan.variables, *(outcome.variables for outcome in outcomes), strict=True):
         if isinstance(template, Hole):
             if not all(isinstance(x, bool | torch.SymBool) and recorder.is_in_scope(x) for x in values):

@@ -94,13 +94,13 @@ class _Function(ast.NodeTransformer):
         return self.with_blocks("FRAME.unless_leaving({})", at, [self.block(body)])
 
     def with_blocks(self, call: str, at: ast.AST, bodies: Sequence[list[Any]], **holes: Any) -> list[Any]:
-        """Defines a function for each body, and makes a call in which each `{}` names one."""
+        """Defines a function for each body, and makes a call in which `{}` lists them."""
         names, result = [f"{BLOCK_PREFIX}{next(self.numbers)}" for _ in bodies], []
         for name, body in zip(names, bodies, strict=True):
             assigned = syntax.bound_names(body) & (self.variables | self.nonlocals)
             text = f"def {name}(latebind_item_=None):\n {self.declarations(assigned)}\n BODY"
             result += self.statements(text, at, BODY=body)
-        return result + self.statements(call.format(*names), at, **holes)
+        return result + self.statements(call.format(", ".join(names)), at, **holes)
 
     def stays_native(self, node: Any) -> bool:
         exits = (ast.Return, ast.Break, ast.Continue)
@@ -123,20 +123,23 @@ class _Function(ast.NodeTransformer):
         if self.stays_native(node):
             return self.generic_visit(node)
         bodies = [self.block(node.body), self.block(node.orelse)]
-        return self.with_blocks("FRAME.branch(TEST, {}, {})", node, bodies, TEST=self.test(node.test))
+        return self.with_blocks("FRAME.branch(TEST, {})", node, bodies, TEST=self.test(node.test))
 
     def visit_While(self, node: ast.While) -> Any:
         if self.stays_native(node):
             return self.generic_visit(node)
         test = self.statements("return TEST", node, TEST=self.test(node.test))
-        bodies = [test, self.block(node.body), self.block(node.orelse)]
-        return self.with_blocks("FRAME.repeat({}, {}, {})", node, bodies)
+        bodies = [test, self.block(node.body), *self.loop_else(node)]
+        return self.with_blocks("FRAME.repeat({})", node, bodies)
 
     def visit_For(self, node: ast.For) -> Any:
         if self.stays_native(node):
             return self.generic_visit(node)
-        bodies = [self.assign_item(node.target, node) + self.block(node.body), self.block(node.orelse)]
-        return self.with_blocks("FRAME.iterate(ITEMS, {}, {})", node, bodies, ITEMS=self.visit(node.iter))
+        bodies = [self.assign_item(node.target, node) + self.block(node.body), *self.loop_else(node)]
+        return self.with_blocks("FRAME.iterate(ITEMS, {})", node, bodies, ITEMS=self.visit(node.iter))
+
+    def loop_else(self, node: ast.For | ast.While) -> list[list[Any]]:
+        return [self.block(node.orelse)] if node.orelse else []
 
     def assign_item(self, target: Any, at: ast.AST) -> list[Any]:
         return self.statements("TARGET = latebind_item_", at, TARGET=self.visit(target))

@@ -36,7 +36,7 @@ def parameters(node: Definition | ast.AsyncFunctionDef) -> list[str]:
 
 def find_definition(code: types.CodeType, namespace: dict[str, Any]) -> Definition | None:
     tree = parse_file(code.co_filename, namespace)
-    found = [node for node in ast.walk(tree) if _defines(node, code)] if tree else []
+    found: list[Any] = [node for node in ast.walk(tree) if _defines(node, code)] if tree else []
     if len(found) > 1:  # lambdas on one line
         spans = [span for span in code.co_positions() if span[2] or span[3]]
         found = [node for node in found if all(_covers(node.body, span) for span in spans)]
@@ -48,7 +48,7 @@ def _defines(node: Any, code: types.CodeType) -> bool:
         return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
     if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
         return False
-    return min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno
+    return min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno
 
 
 def _covers(node: Any, span: Any) -> bool:

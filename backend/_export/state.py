@@ -177,11 +177,10 @@ class State:
                 memory.may_be([origin])
                 if isinstance(held, Uncertain):
                     memory.contents = held
-        for memory, held in (
-            *zip(plan.written, nodes[len(plan.slots) :], strict=True),
-            *plan.uncertain.items(),
-        ):
-            recorder.memories.replace(memory, held)
+        for memory, node in zip(plan.written, nodes[len(plan.slots) :], strict=True):
+            recorder.memories.replace(memory, node)
+        for memory, uncertain in plan.uncertain.items():
+            recorder.memories.replace(memory, uncertain)
         self._assign([template.make(tensors) for template in plan.variables])
         for key, (keys, templates) in plan.objects.items():
             refill(

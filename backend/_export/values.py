@@ -61,11 +61,11 @@ class GrowingList(list[Any]):
     def extend(self, items: Iterable[Any]) -> None:
         self.tail.extend(items)
 
-    def __iadd__(self, items: Iterable[Any]) -> GrowingList:  # type: ignore[override,misc]
+    def __iadd__(self, items: Iterable[Any]) -> GrowingList:
         self.extend(items)
         return self
 
-    def __add__(self, items: list[Any]) -> GrowingList:  # type: ignore[override]
+    def __add__(self, items: list[Any]) -> GrowingList:
         return self.copy().__iadd__(items)
 
     def size(self) -> Size:

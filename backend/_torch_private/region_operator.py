@@ -16,7 +16,7 @@ class RegionOperator(HigherOrderOperator):
         super().__init__(name)
         self._run = run
 
-    def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, /, *args: Any) -> Any:
         if torch.overrides.has_torch_function(args):
             return torch.overrides.handle_torch_function(self, args, *args)
         return self._run(*args)

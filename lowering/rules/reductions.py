@@ -98,8 +98,8 @@ def _logical(combine: str) -> Callable[..., Value]:
     return rule
 
 
-lowers("any any.dim any.dims")(_logical("maximum"))
-lowers("all all.dim all.dims")(_logical("minimum"))
+lowers("any any.dim any.dims _is_any_true")(_logical("maximum"))
+lowers("all all.dim all.dims _is_all_true")(_logical("minimum"))
 
 
 @lowers("count_nonzero count_nonzero.dim_IntList")

@@ -4,7 +4,6 @@ import copy
 import io
 
 import torch
-from support import assert_agrees
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -15,6 +14,7 @@ from latebind.lowering.boundary import lower_graph
 from latebind.lowering.interpreter import interpret
 from latebind.lowering.passes import optimise
 from latebind.lowering.verifier import verify
+from support import assert_agrees
 
 
 class Lowered:

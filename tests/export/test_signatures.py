@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from export.harness import Lowered, check, reloaded
-from support import assert_agrees
 from torch.export import Dim
 
 import latebind
 from latebind._export.flatten import Dimension, JaggedLayout, State, UserInput, Weight, flatten_program
 from latebind.lowering.traced_sizes import guarded_minimum
+from support import assert_agrees
 
 
 def rows(*sizes):
@@ -178,3 +178,28 @@ def test_a_saved_program_loads_once_latebind_is_imported(tmp_path):
         [sys.executable, "-c", script, tmp_path / "model.pt2"], capture_output=True, text=True
     )
     assert output.stdout == "[0.5, 0.5]\n", output.stderr
+
+
+def test_sizes_from_float_arithmetic_survive_saving():
+    def model(image):
+        scale = 12 / max(image.shape[2:])
+        size = [int(side * scale) for side in image.shape[2:]]
+        return F.interpolate(image, size, mode="nearest").flatten(2)
+
+    check(model, [(torch.randn(1, 2, *sides),) for sides in ((5, 8), (1, 1), (30, 7))])
+
+
+def test_a_number_kept_between_calls_is_reported():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps = 0
+
+        def forward(self, x):
+            self.steps += 1
+            return x * self.steps
+
+    model = Counting()
+    with pytest.warns(UserWarning, match="changes `steps`"):
+        latebind.export(model, rows(2)[0])
+    assert model.steps == 0
