@@ -7,7 +7,6 @@ import re
 import pytest
 import torch
 import triton.language  # noqa: F401 (before any test sets TRITON_INTERPRET, so that it can still compile)
-from support import assert_agrees
 from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import interpreter_builder
@@ -17,6 +16,7 @@ from latebind._options import Options
 from latebind._pipeline import compile_aten_graph
 from latebind._registration import compile_afresh
 from latebind.runtime_ext.gpu import call as call_module
+from support import assert_agrees
 
 ARCHITECTURES = (80, 90)
 _compiled_before = set()
