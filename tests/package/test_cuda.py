@@ -9,7 +9,6 @@ from unittest.mock import Mock
 import pytest
 import torch
 import triton.language  # noqa: F401 (before any test sets TRITON_INTERPRET, so that it can still compile)
-from support import assert_agrees
 from torch.export import Dim
 
 import latebind
@@ -18,6 +17,7 @@ from latebind._triton import execute
 from latebind.runtime_ext.gpu import packaged
 from latebind.runtime_ext.gpu.driver import Driver
 from latebind.runtime_ext.gpu.kernel import Kernel
+from support import assert_agrees
 
 DRIVER_SETUP = "cuInit cuDeviceGet cuDevicePrimaryCtxRetain cuCtxSetCurrent cuModuleGetFunction"
 

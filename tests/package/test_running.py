@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_agrees
 from torch.export import Dim
 from torch.testing import assert_close
 
 import latebind
 from latebind._package import container
+from support import assert_agrees
 
 Extremes = collections.namedtuple("Extremes", "low high")
 
