@@ -182,6 +182,14 @@ def any_and_all(x):
     return x if torch.equal(x, x.abs()) else -x
 
 
+def uses_what_a_branch_knows(x):
+    if len(x) == 1:
+        return x.squeeze(0)
+    if len(x) > 2:
+        return x.reshape(len(x), -1, 1).sum((0, 2))
+    return x.sum(0)
+
+
 def structured_cond(x):
     return torch.cond(x.sum() > 0, lambda x: x[x > 1], lambda x: x.flatten() + 1, (x,))
 
@@ -207,6 +215,7 @@ def structured_cond(x):
         picks_from_a_list,
         within_blocks,
         any_and_all,
+        uses_what_a_branch_knows,
         structured_cond,
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +12,33 @@ from torch import Tensor
 
 from latebind._capture.table import dense, form, shape_rule
 from latebind._torch_private import builtins
+from latebind._torch_private.questions import is_inside_region
 from latebind._torch_private.symbols import Size, is_late, known, require
 
 
-@form("squeeze", "squeeze_")
-def squeeze(input: Tensor, dim: int | Sequence[int] | None = None, *more: int) -> Any:
-    """PyTorch assumes that a late size is not 1. The rank depends on it, so ask, and be refused."""
+def _unit_dims(input: Tensor, dim: int | Sequence[int] | None, more: Sequence[int]) -> list[int] | None:
+    """PyTorch assumes that a late size is not 1. The rank depends on it, so ask, and be refused.
+
+    None unless a size is 1 only inside the branch being traced, which PyTorch cannot know.
+    """
     dims = range(input.dim()) if dim is None else dim if isinstance(dim, Sequence) else (dim, *more)
-    for each in dims:
-        bool(input.shape[each] == 1)
+    units = [each % input.dim() for each in dims if input.shape[each] == 1]
+    return None if all(known(input.shape[each] == 1) for each in units) else units
+
+
+@form("squeeze")
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None, *more: int) -> Any:
+    if (units := _unit_dims(input, dim, more)) is None:
+        return NotImplemented
+    for each in sorted(units, reverse=True):
+        input = input.select(each, 0)
+    return input
+
+
+@form("squeeze_")
+def squeeze_in_place(input: Tensor, dim: int | Sequence[int] | None = None, *more: int) -> Any:
+    if _unit_dims(input, dim, more) is not None:
+        raise RuntimeError("squeeze_ cannot drop a size that is 1 only in this branch; use squeeze")
     return NotImplemented
 
 
@@ -40,6 +59,19 @@ def slice_shape(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, ste
     offset = x.storage_offset() + torch.sym_min(start, shape[dim]) * x.stride(dim)
     shape[dim] = torch.sym_max(shape[dim] - start + end, 0)
     return x.as_strided(shape, x.stride(), offset)
+
+
+@form("reshape", "view")
+def reshape_in_region(input: Tensor, *sizes: Any) -> Any:
+    """To infer a size, PyTorch asserts that the others are not 0, which tracing cannot learn in a region."""
+    shape = list(sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes)
+    given = [size for size in shape if not (isinstance(size, int) and size == -1)]
+    if not (is_inside_region() and len(given) == len(shape) - 1 and is_late(given)):
+        return NotImplemented
+    others = math.prod(given)
+    require(others != 0, "cannot infer a size when another is 0")
+    inferred = input.numel() // others
+    return input.reshape([inferred if isinstance(size, int) and size == -1 else size for size in shape])
 
 
 def _tail(x: Tensor, dim: int, count: Size) -> Tensor:
