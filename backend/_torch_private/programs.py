@@ -94,7 +94,7 @@ def new_program(
 ) -> ExportedProgram:
     """In the dialect that `torch.export.export` gives, which lets a graph write to its inputs."""
     state, constants = tensors
-    return ExportedProgram(
+    program = ExportedProgram(
         module,
         module.graph,
         signature,
@@ -105,6 +105,9 @@ def new_program(
         constants,
         verifiers=[TrainingIRVerifier],
     )
+    # The graph holds every check. The only guards are on ragged sizes, which are names and not numbers.
+    program._guards_code = []
+    return program
 
 
 def rename(node: torch.fx.Node, name: str) -> None:

@@ -126,6 +126,13 @@ def test_jagged_inputs_and_outputs_are_dynamic_in_batch_and_length():
     assert flat.jagged_outputs == {0: JaggedLayout(1, False)}
 
 
+def test_a_jagged_tensor_built_inside_the_model():
+    def model(values, offsets):
+        return F.layer_norm(torch.nested.nested_tensor_from_jagged(values, offsets), (4,)).values()
+
+    check(model, [(each.values(), each.offsets()) for each in (jagged(3, 1, 4), jagged(1), jagged(0, 2))])
+
+
 class Plain(torch.nn.Module):
     def __init__(self):
         super().__init__()
