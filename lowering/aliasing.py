@@ -12,6 +12,7 @@ from torch import fx
 from latebind.lowering import complex_values, ir, positions, scalar, sizes, traced_sizes
 from latebind.lowering.expr import Load, Var, indices_of
 from latebind.lowering.sizes import Size
+from latebind.lowering.torch_private import OpOverload
 from latebind.lowering.values import Value
 
 if TYPE_CHECKING:
@@ -126,4 +127,4 @@ def _is_view(node: fx.Node) -> bool:
         return isinstance(node.args[0], fx.Node) and _is_view(node.args[0])
     if node.target is aten.copy_.default:
         return True
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    return isinstance(node.target, OpOverload) and node.target.is_view

@@ -17,6 +17,7 @@ from latebind.lowering.expr import Expr
 from latebind.lowering.importer import Importer
 from latebind.lowering.rules.common import broadcast_to
 from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.torch_private import formula, is_data_dependent
 from latebind.lowering.values import CPU, Value, dense_strides
 
 aten = torch.ops.aten
@@ -74,14 +75,14 @@ class _Boundary:
             if known.size(size) is None:
                 lower = traced_sizes.guarded_minimum(size)
                 known.bind(size, symbol := b.symbol(floor if lower is None else lower, prefix="s"))
-                if traced_sizes.is_data_dependent(size):
+                if is_data_dependent(size):
                     importer.received_counts.add(symbol)
             return known.size(size)
 
         # Plain symbols first, so that the sizes written in terms of them stay so.
         extents = [extent for tensor in tensors for extent in tensor.shape]
         for extent in extents:
-            if traced_sizes.formula(extent).is_Symbol:
+            if formula(extent).is_Symbol:
                 bind(extent, 0)
         params: list[Any] = [None] * len(traced)
         for position, value in enumerate(traced):

@@ -11,6 +11,7 @@ from latebind.lowering import complex_values, dtypes, ir, scalar, sizes, traced_
 from latebind.lowering.builder import Builder
 from latebind.lowering.rules.numbers import item
 from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.torch_private import OperatorBase, OpOverload, schema
 from latebind.lowering.traced_sizes import TracedSizes
 from latebind.lowering.values import CPU, Value, dense_strides, same_strides
 
@@ -83,10 +84,10 @@ def build(b: Builder, known: TracedSizes, node: fx.Node, args: Any, kwargs: Any,
 
 def _is_impure(target: Any, results: list[Value]) -> bool:
     """Whether the operator must run even if nothing reads its results."""
-    if not results or not isinstance(target, torch._ops.OpOverload):
+    if not results or not isinstance(target, OpOverload):
         return True
-    return target._schema.is_mutable or torch.Tag.nondeterministic_seeded in target.tags
+    return schema(target).is_mutable or torch.Tag.nondeterministic_seeded in target.tags
 
 
 def name(target: Any) -> str:
-    return str(target) if isinstance(target, torch._ops.OperatorBase) else getattr(target, "__name__", "?")
+    return str(target) if isinstance(target, OperatorBase) else getattr(target, "__name__", "?")

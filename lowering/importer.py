@@ -18,6 +18,7 @@ from latebind.lowering.errors import Location, Unsupported
 from latebind.lowering.registry import COMPLEX_RULES, RULES, Rule
 from latebind.lowering.rules import numbers
 from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.torch_private import HigherOrderOperator, OpOverload, schema
 from latebind.lowering.traced_sizes import TracedSizes
 from latebind.lowering.values import Value, dense_strides
 
@@ -134,7 +135,7 @@ class Importer:
                 raise Unsupported(f"it has a {dtypes.name(tensor.dtype)} tensor on {tensor.device.type}")
         if any(map(_is_lazy_input, node.all_input_nodes)):
             raise Unsupported("it has a lazily conjugated or negated input")
-        if isinstance(node.target, torch._ops.OpOverload):
+        if isinstance(node.target, OpOverload):
             return rule.lower(self.b, *_in_schema_order(node.target, args, kwargs))
         return rule.lower(self.b, *args, **kwargs)
 
@@ -215,9 +216,9 @@ class Importer:
 
 def rule_for(node: fx.Node) -> Rule | None:
     target = node.target
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         name = f"{target.namespace}::{target.name()}"
-    elif isinstance(target, torch._ops.OpOverload):
+    elif isinstance(target, OpOverload):
         name = target.name()
     else:
         return None
@@ -250,6 +251,6 @@ def _traced_inputs(node: fx.Node) -> list[torch.Tensor]:
     return [leaf for leaf in traced if isinstance(leaf, torch.Tensor)]
 
 
-def _in_schema_order(op: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    rest = op._schema.arguments[len(args) :]
+def _in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    rest = schema(op).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]

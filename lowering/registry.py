@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from latebind.lowering.torch_private import OpOverload
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -50,7 +52,7 @@ def _registrar(table: dict[str, Rule], names: str, any_dtype: bool) -> Callable[
     return register
 
 
-def native_operators() -> frozenset[torch._ops.OpOverload]:
+def native_operators() -> frozenset[OpOverload]:
     """The operators that have a rule, among those that are loaded."""
     found = []
     for qualified in {**RULES, **COMPLEX_RULES}:
@@ -59,4 +61,4 @@ def native_operators() -> frozenset[torch._ops.OpOverload]:
         found.append(
             getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
         )
-    return frozenset(op for op in found if isinstance(op, torch._ops.OpOverload))
+    return frozenset(op for op in found if isinstance(op, OpOverload))

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from latebind.lowering import dtypes, positions, sizes
 from latebind.lowering.dtypes import Number
@@ -34,6 +33,7 @@ from latebind.lowering.expr import (
 )
 from latebind.lowering.functions import FUNCTIONS
 from latebind.lowering.sizes import Size, SizeLike
+from latebind.lowering.torch_private import outside_tracing
 from latebind.lowering.values import Value
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
@@ -55,7 +55,7 @@ def const(value: Number, dtype: torch.dtype) -> Expr:
 
 
 def _compute(function: Callable[..., torch.Tensor], operands: Sequence[Const]) -> Number:
-    with _disable_current_modes():
+    with outside_tracing():
         return function(*(torch.tensor(c.value, dtype=c.dtype, device="cpu") for c in operands)).item()
 
 

@@ -13,6 +13,7 @@ import torch
 
 from latebind.lowering import sizes
 from latebind.lowering.sizes import Size
+from latebind.lowering.torch_private import formula, is_data_dependent, known_range
 from latebind.lowering.values import dense_order
 
 _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
@@ -27,25 +28,14 @@ _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-def formula(traced: int | torch.SymInt) -> sympy.Expr:
-    return traced.node.expr if isinstance(traced, torch.SymInt) else sympy.Integer(traced)
-
-
-def is_data_dependent(traced: int | torch.SymInt) -> bool:
-    return isinstance(traced, torch.SymInt) and not traced.node.has_hint()
-
-
 def guarded_minimum(traced: int | torch.SymInt) -> int | None:
     """A lower bound that the tracer's guards enforce for an input's size."""
     if not isinstance(traced, torch.SymInt):
         return traced
-    node: Any = traced.node
-    known = None if is_data_dependent(traced) else node.shape_env.var_to_range.get(formula(traced))
-    return (
-        min(int(known.lower), 2)
-        if known is not None and known.lower.is_Integer and known.lower >= 0
-        else None
-    )
+    known = None if is_data_dependent(traced) else known_range(traced)
+    if known is None or not known.lower.is_Integer or known.lower < 0:
+        return None
+    return min(int(known.lower), 2)
 
 
 def _stride_formula(traced: int | torch.SymInt) -> sympy.Expr:

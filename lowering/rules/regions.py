@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from latebind.lowering import ir, scalar, traced_sizes
+from latebind.lowering import ir, scalar
 from latebind.lowering.builder import Builder
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.control import cond
 from latebind.lowering.rules.numbers import assert_scalar
 from latebind.lowering.sizes import Size
+from latebind.lowering.torch_private import formula
 from latebind.lowering.values import Value, dense_strides
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def _changing_extents(body: Subgraph, results: Any) -> list[list[tuple[int, int]
     params = body.module.graph.find_nodes(op="placeholder")
     for n, (param, result) in enumerate(zip(params, results, strict=False)):
         for dim, pair in enumerate(zip(param.meta["val"].shape, result.shape, strict=True)):
-            inside, after = map(traced_sizes.formula, pair)
+            inside, after = map(formula, pair)
             if inside != after:
                 groups.setdefault((inside, after), []).append((n, dim))
     return list(groups.values())

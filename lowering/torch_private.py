@@ -1,0 +1,29 @@
+"""The private PyTorch names that lowering needs. It may not import the backend, which has all the others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
+from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OperatorBase", "outside_tracing"]
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def formula(traced: int | torch.SymInt) -> sympy.Expr:
+    return traced.node.expr if isinstance(traced, torch.SymInt) else sympy.Integer(traced)
+
+
+def is_data_dependent(traced: int | torch.SymInt) -> bool:
+    return isinstance(traced, torch.SymInt) and not traced.node.has_hint()
+
+
+def known_range(traced: Any) -> Any:
+    """The `lower` and `upper` bounds that tracing holds for a plain symbol, or None."""
+    return traced.node.shape_env.var_to_range.get(formula(traced))
