@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from latebind._capture.operators import segment_attention
+from latebind.lowering.library import ROUTINES
+from latebind.runtime_ext.gpu import library
 
 
 def rows(width, counts=(300, 2, 37)):
@@ -141,6 +143,18 @@ def test_sorting_and_searching(target):
         return values, inverse, x.topk(2).indices, torch.bucketize(x, x[0].sort().values)
 
     check(target, ranked, rows(6))
+
+
+def test_unique_rows(target):
+    def distinct(x):
+        kept = x[x[:, 0] > 0]
+        return (kept * 3).long().unique(dim=0, return_inverse=True, return_counts=True)
+
+    check(target, distinct, with_empty_selection(rows(2, (2500, 5))))
+
+
+def test_every_library_routine_is_implemented_or_lowered_around():
+    assert set(ROUTINES) - set(library.__all__) == {"dense_ranks"}
 
 
 def test_convolutions_and_their_gradients(target):
