@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import Interpreted, assert_agrees
 
 ENGINES = {
