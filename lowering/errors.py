@@ -11,9 +11,10 @@ import torch
 _FRAME = re.compile(
     r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)(\n +(?P<code>.*))?'
 )
-# Frames in PyTorch and in latebind are never what the user wants to see.
+# Frames in PyTorch, in torchvision's operators and in latebind are never what the user wants to see.
 _LIBRARY_FILES = re.compile(
-    re.escape(os.path.dirname(torch.__file__) + os.sep) + r"|.*[/\\](_capture|_torch_private)[/\\]"
+    re.escape(os.path.dirname(torch.__file__) + os.sep)
+    + r"|.*[/\\](_capture|_torch_private|torchvision[/\\]ops)[/\\]"
 )
 
 

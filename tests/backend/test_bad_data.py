@@ -66,6 +66,14 @@ def test_a_bad_scatter_writes_nothing_outside_its_tensor():
     assert not arena[::2].any()
 
 
+def test_a_scatter_into_no_rows_raises():
+    def add_rows(x, keep, index):
+        return x[keep].index_add(0, index, x)
+
+    x, index = torch.randn(5, 32), torch.zeros(5, dtype=torch.int64)
+    assert_agrees(compiled(add_rows), add_rows, [(x, torch.arange(5) < kept, index) for kept in (2, 0)])
+
+
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
 def test_a_zero_divisor_counts_only_in_a_kept_row(divide):
     def kept(a, b, keep):
