@@ -68,7 +68,7 @@ class _Boundary:
 
     def _parameters(self, placeholders: Sequence[fx.Node]) -> list[Any]:
         importer, b, known = self.importer, self.b, self.importer.traced
-        traced = [node.meta.get("val") for node in placeholders]
+        traced = [None if _is_effect_token(node) else node.meta.get("val") for node in placeholders]
         tensors = [value for value in traced if isinstance(value, torch.Tensor)]
 
         def bind(size: int | torch.SymInt, floor: int | None) -> Size:
@@ -161,3 +161,10 @@ class _Boundary:
                 stores.append(ir.Fallback([], aten.copy_.default, (target, source), {}, "its dtype", True))
         for store in stores:
             b.add(store)
+
+
+def _is_effect_token(node: fx.Node) -> bool:
+    """It is traced as a tensor, to order operators with effects, but the caller passes None."""
+    return any(
+        user.target is torch.ops.higher_order.with_effects and user.args[0] is node for user in node.users
+    )

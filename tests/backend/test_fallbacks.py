@@ -66,6 +66,16 @@ def test_complex_and_unusual_dtypes_pass_through():
     assert_agrees(torch.compile(spectrum, backend="latebind"), spectrum, [(torch.randn(4), torch.randn(4))])
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_an_operator_with_effects_runs_and_raises(grad):
+    def inverted(x, keep):
+        return torch.linalg.inv(x[keep].T @ x[keep])
+
+    calls = [(torch.randn(30, 3), torch.arange(30) < kept) for kept in (20, 0, 30)]
+    fast = torch.compile(inverted, backend="latebind", fullgraph=True)
+    assert_agrees(fast, inverted, calls, grad, rtol=1e-4, atol=1e-4)
+
+
 def test_random_numbers_follow_the_seed():
     def noisy(x):
         return x[torch.rand_like(x) > 0.5] + torch.randn(())
