@@ -29,6 +29,8 @@ def _scale(b: Builder, length: Size, normalisation: int) -> Expr:
 def _along(b: Builder, routine: str, x: Value, rank: int, dim: int, row: Sequence[Size], **how: Any) -> Value:
     """Turns each run along `dim` into one of shape `row`. A dimension beyond `rank` holds pairs."""
     others = replaced(x.shape[:rank], dim)
+    if x.device.type == "cpu" and torch.backends.mkl.is_available():  # Eager's library refuses these.
+        b.check(scalar.lift(sizes.product(others)) > 0, "a Fourier transform needs a batch that is not empty")
     moved = permute(b, x, [*replaced(range(rank), dim), dim, *range(rank, x.rank)])
     rows = b.dense(reshape(b, moved, [sizes.product(others), *moved.shape[rank - 1 :]]))
     (result,) = b.call(routine, [b.value([rows.shape[0], *row], x.dtype)], rows=rows, **how)

@@ -44,8 +44,10 @@ def _as_text(message: str) -> str:
 
 @lowers("_assert_scalar")
 def assert_scalar(b: Builder, condition: Any, message: str) -> None:
-    error = ValueError if message.startswith("ValueError: ") else RuntimeError
-    b.check(scalar.cast(condition, torch.bool), _as_text(message.removeprefix("ValueError: ")), error=error)
+    named = (error for error in (ValueError, IndexError) if message.startswith(f"{error.__name__}: "))
+    error = next(named, RuntimeError)
+    text = _as_text(message.removeprefix(f"{error.__name__}: "))
+    b.check(scalar.cast(condition, torch.bool), text, error=error)
 
 
 @lowers("_assert_async _assert_async.msg")
