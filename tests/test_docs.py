@@ -22,5 +22,5 @@ def test_the_code_runs(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_to_files(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+    for target in re.findall(r"(?<!&)\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target

@@ -68,7 +68,7 @@ def test_a_bad_scatter_writes_nothing_outside_its_tensor():
 
 def test_a_scatter_into_no_rows_raises():
     def add_rows(x, keep, index):
-        return x[keep].index_add(0, index, x)
+        return x[keep].index_put((index,), x, accumulate=True)
 
     x, index = torch.randn(5, 32), torch.zeros(5, dtype=torch.int64)
     assert_agrees(compiled(add_rows), add_rows, [(x, torch.arange(5) < kept, index) for kept in (2, 0)])
