@@ -1,5 +1,7 @@
 """Every primitive gives eager's results with its blocks shuffled, and compiles for real GPUs."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,7 +59,11 @@ def test_scans(target):
     check(target, running, rows(11))
 
 
-def test_the_last_write_to_an_element_wins(target):
+def test_the_last_write_to_an_element_wins(target, request):
+    # On several threads, eager's own writes race.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+
     def overwritten(x, index):
         return torch.zeros(7, x.shape[1], device=x.device).index_put((index,), x)
 
