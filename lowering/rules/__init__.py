@@ -1,31 +1,5 @@
 """Lowering rules, one module for each family of operators. Importing this registers them all."""
 
-from latebind.lowering.rules import (  # noqa: F401
-    antialiasing,
-    bags,
-    complex,
-    control,
-    convolution,
-    creation,
-    distances,
-    dropout,
-    fourier,
-    grid_sampling,
-    indexing,
-    joining,
-    matmul,
-    normalization,
-    numbers,
-    padding,
-    pointwise,
-    pooling,
-    recurrent,
-    reductions,
-    regions,
-    regions_of_interest,
-    segments,
-    selection,
-    sorting,
-    statistics,
-    views,
-)
+from latebind.lowering.discovery import import_modules_of
+
+import_modules_of(__name__)

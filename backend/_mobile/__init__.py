@@ -1,0 +1,1 @@
+"""`to_executorch`: a `.pte` file, and the delegate library that runs it."""

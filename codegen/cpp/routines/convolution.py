@@ -1,0 +1,30 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from latebind.codegen.cpp.routines.registry import Host, optional, routine, typed
+from latebind.lowering import ir
+from latebind.lowering.values import Value
+
+
+def _geometry(host: Host, transposed: bool, groups: Any, **per_dim: Any) -> str:
+    triples = (", ".join(map(host.number, per_dim[name])) for name in ("stride", "padding", "dilation"))
+    fields = [*(f"{{{triple}}}" for triple in triples), host.number(groups), host.number(transposed)]
+    return f"ConvolutionGeometry{{{', '.join(fields)}}}"
+
+
+@routine("convolution.h")
+def convolution(
+    host: Host, op: ir.Call, images: Value, weight: Value, bias: Value | None, frozen: bool, **how: Any
+) -> Any:
+    views = map(host.view, (op.result, images, weight))
+    rest = optional(host, bias), _geometry(host, **how), host.weight_cache(frozen)
+    return typed("convolution", images), ["host", *views, *rest]
+
+
+@routine("convolution.h")
+def convolution_weight_gradient(host: Host, op: ir.Call, grad: Value, images: Value, **how: Any) -> Any:
+    views = map(host.view, (op.result, grad, images))
+    return typed(op.routine, images), ["host", *views, _geometry(host, False, **how)]

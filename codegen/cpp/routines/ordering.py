@@ -1,0 +1,36 @@
+"""Sorting, searching and suppression."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from latebind.codegen.cpp.routines.registry import Host, routine, typed
+from latebind.lowering import ir
+from latebind.lowering.values import Value
+
+
+@routine("sort.h")
+def sort(host: Host, op: ir.Call, rows: Value, descending: bool) -> Any:
+    how = map(host.number, (op.result.shape[1], descending))
+    return typed("sort", rows), ["host", host.view(rows), *how, *map(host.pointer, op.results)]
+
+
+@routine("ranks.h")
+def dense_ranks(host: Host, op: ir.Call, keys: Value) -> Any:
+    return "dense_ranks", ["host", *map(host.pointer, (*op.results, keys)), host.number(keys.numel)]
+
+
+@routine("search.h")
+def search(host: Host, op: ir.Call, edges: Value, needles: Value, right: bool) -> Any:
+    views = map(host.view, (edges, needles))
+    return typed("search", edges), ["host", host.pointer(op.result), *views, host.number(right)]
+
+
+@routine("nms.h")
+def suppress(host: Host, op: ir.Call, boxes: Value, threshold: Any) -> Any:
+    return typed("suppress", boxes), [
+        "host",
+        host.view(boxes),
+        host.number(threshold),
+        host.pointer(op.result),
+    ]

@@ -1,0 +1,47 @@
+"""The table of calls, by routine, and what its entries share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from latebind.codegen.cpp import syntax
+from latebind.lowering.values import Value
+
+
+class Host(Protocol):
+    """What the printer of the host program lends to a routine."""
+
+    def pointer(self, value: Value) -> str: ...
+
+    def view(self, value: Value) -> str:
+        """The initialiser of an `lb::View`."""
+
+    def number(self, number: Any) -> str:
+        """An expression, a size or a Python number."""
+
+    def weight_cache(self, frozen: bool) -> str:
+        """A pointer to a new `WeightCache` of the instance, or null."""
+
+
+@dataclass(frozen=True)
+class Routine:
+    header: str
+    # From the host, the call and its arguments by name: the function, and its arguments.
+    call: Callable[..., tuple[str, list[str]]]
+
+
+ROUTINES: dict[str, Routine] = {}
+
+
+def routine(header: str) -> Callable[[Callable[..., Any]], None]:
+    return lambda call: ROUTINES.update({call.__name__: Routine(header, call)})
+
+
+def typed(function: str, value: Value) -> str:
+    return f"{function}<{syntax.element_type(value.dtype)}>"
+
+
+def optional(host: Host, value: Value | None) -> str:
+    return "nullptr" if value is None else host.pointer(value)
