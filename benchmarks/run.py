@@ -1,147 +1,155 @@
-"""Measures latebind on the CPU beside its peers, and prints Markdown tables.
+"""Measures each of latebind's routes on the CPU beside its peers, and gives tables and charts.
 
-    python benchmarks/run.py [SUITE ...] [--only WORKLOAD ...]
+    python benchmarks/run.py [SUITE ...] [--only WORKLOAD ...] [--routes ROUTE ...] [--peers PEER ...]
 
-inference    each workload under torch.compile, beside eager and Inductor
-training     a forward and backward step
-skew         a jagged batch with one huge row, beside an even one of the same total
+first        time to the first result, with empty caches; without this suite the usual caches serve
+inference    time and peak memory of a call
+overhead     a call of x[x > 0].sum() on 16 elements
 selectivity  masks that keep from 0.1% to all of the rows
 size         inputs from a tenth to ten times the size
+training     a forward and backward step
+skew         a jagged batch with one huge row, beside an even one of the same total
 """
 
 from __future__ import annotations
 
 import argparse
-import functools
-import statistics
-from collections.abc import Callable, Iterable
-from typing import Any
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-import torch
-from timing import Setup, Timing, race
-from torch.utils._pytree import tree_leaves
-from workloads import WORKLOADS, Calls, jagged_batch
-
-COMPILERS: dict[str, Callable[[Any], Any]] = {
-    "latebind": functools.partial(torch.compile, backend="latebind", fullgraph=True, dynamic=True),
-    "eager": lambda model: model,
-    "Inductor": functools.partial(torch.compile, fullgraph=True, dynamic=True),
-    "Inductor, breaks": functools.partial(torch.compile, dynamic=True),
-}
-
-
-def step(function: Any, model: torch.nn.Module, args: tuple[torch.Tensor, ...], training: bool) -> Any:
-    results = function(*args)
-    if not training:
-        return results
-    leaves = [args[0], *model.parameters()]
-    return torch.autograd.grad(results, leaves, torch.ones_like(results))
+import report
+import results
+import timing
+from contender import Contender
+from results import Row
+from rivals import PEERS_OF, RIVALS
+from suites import OVERHEAD, PROGRAMS, SUITES, Point, points_of
+from timing import Failure, Worker
 
 
-def rival(name: str, compiler: str, make_calls: Callable[[], Calls], training: bool = False) -> Setup:
-    def setup() -> Callable[[], object]:
-        torch.set_grad_enabled(training)
-        model, calls = WORKLOADS[name].model(), make_calls()
-        function = COMPILERS[compiler](model)
-        for args in calls:
-            args[0].requires_grad_(training)
-            ours, eagers = (tree_leaves(step(f, model, args, training)) for f in (function, model))
-            torch.testing.assert_close(ours, eagers, rtol=1e-3, atol=1e-3, equal_nan=True)
-        return lambda: [step(function, model, args, training) for args in calls]
+@dataclass(frozen=True)
+class Plan:
+    suites: Sequence[str]
+    routes: Sequence[str]
+    peers: Sequence[str]
+    rounds: int
 
-    return setup
-
-
-def compare(rows: Iterable[tuple[str, str, Callable[[], Calls]]], training: bool = False) -> None:
-    times = " | ".join(f"{name} (ms)" for name in COMPILERS)
-    print(f"| Workload | {times} | Speed-up | Peak MB, ours / eager |")
-    print("|---" + "|--:" * (len(COMPILERS) + 2) + "|")
-    ratios = []
-    for label, name, make_calls in rows:
-        timings = race({compiler: rival(name, compiler, make_calls, training) for compiler in COMPILERS})
-        ours, peers = timings["latebind"], [timing for who, timing in timings.items() if who != "latebind"]
-        ratios.append(min(peer.seconds for peer in peers) / ours.seconds)
-        cells = [f"{timings[who].seconds * 1e3:.3f}" if who in timings else "fails" for who in COMPILERS]
-        memory = f"{megabytes(ours)} / {megabytes(timings['eager'])}"
-        print(f"| {label} | {' | '.join(cells)} | {ratios[-1]:.2f} | {memory} |", flush=True)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.\n")
+    def lineups(self, point: Point) -> dict[str, list[str]]:
+        """For each route that takes part: itself, then its peers."""
+        peers = () if point.reference else self.peers
+        routes = (route for route in point.routes if route in self.routes)
+        return {route: [route, *(p for p in PEERS_OF[route] if p in peers)] for route in routes}
 
 
-def megabytes(timing: Timing) -> str:
-    return f"{timing.peak_bytes / 2**20:.1f}"
+class Contest:
+    """The rivals of one workload. Each compiles once, and its process serves every point."""
 
+    def __init__(self, name: str, plan: Plan, cleanup: contextlib.ExitStack) -> None:
+        self._name, self._plan, self._cleanup = name, plan, cleanup
+        self._points = [point for point in points_of(name) if point.suite in plan.suites]
+        self._is_cold = "first" in plan.suites and name != OVERHEAD
+        self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self._workers: dict[str, Worker] = {}
+        self._first_seconds: dict[str, float] = {}
+        self._failures: dict[str, str] = {}
 
-def inference(names: list[str]) -> None:
-    compare((name, name, WORKLOADS[name].calls) for name in names)
+    def rows(self) -> Iterator[Row]:
+        if self._is_cold:
+            first = Point("first", "", PROGRAMS[self._name].calls)
+            self._start(first)
+            yield from self._rows(first, self._first_seconds, {}, self._failures)
+        for index, point in enumerate(self._points):
+            ready, failures, input_bytes = self._start(point), dict(self._failures), 0
+            for rival, worker in list(ready.items()):
+                try:
+                    input_bytes = worker.load(index)
+                except Failure as failure:
+                    failures[rival] = str(failure)
+                    del ready[rival]
+            seconds = timing.take_turns(ready, self._plan.rounds)
+            peaks = {rival: ready[rival].peak_bytes() for rival in ready if not RIVALS[rival].keeps_an_arena}
+            for row in self._rows(point, seconds, peaks, failures):
+                row.input_bytes = input_bytes
+                yield row
 
+    def _start(self, point: Point) -> dict[str, Worker]:
+        """The workers of those who take part in a point and can build the workload."""
+        rivals = dict.fromkeys(rival for lineup in self._plan.lineups(point).values() for rival in lineup)
+        for rival in rivals:
+            if rival not in self._workers and rival not in self._failures:
+                self._build(rival)
+        return {rival: self._workers[rival] for rival in rivals if rival in self._workers}
 
-def training(names: list[str]) -> None:
-    chosen = [name for name in ("masked_depth_loss", "token_pruning") if name in names]
-    compare(((name, name, WORKLOADS[name].calls) for name in chosen), training=True)
-
-
-def selectivity(names: list[str]) -> None:
-    compare(
-        (f"{name}, {keep:.1%} kept", name, functools.partial(WORKLOADS[name].calls, keep=keep))
-        for name in names
-        for keep in (0.001, 0.03, 0.5, 1.0)
-        if WORKLOADS[name].has_mask
-    )
-
-
-def size(names: list[str]) -> None:
-    compare(
-        (f"{name}, size x{scale}", name, functools.partial(WORKLOADS[name].calls, scale))
-        for name in names
-        for scale in (0.1, 10)
-    )
-
-
-def skew(_: list[str]) -> None:
-    short = [10] * 5000
-    batches = {
-        "even": [20] * 10_000,
-        "huge row first": [100_000, *short, *short],
-        "huge row in the middle": [*short, 100_000, *short],
-    }
-
-    def pooling(lengths: list[int]) -> Callable[[], object]:
-        # Eager would pad this to 10,001 rows of 100,000, so the reference takes a row at a time.
-        torch.set_grad_enabled(False)
-        function = COMPILERS["latebind"](WORKLOADS["jagged_attention_pool"].model())
-        values, offsets = jagged_batch(torch.tensor(lengths), 64)
-        rows = torch.nn.functional.layer_norm(values, (64,)).split(lengths)
-        expected = torch.stack([(row.softmax(0) * row).sum(0) for row in rows])
-        torch.testing.assert_close(function(values, offsets), expected, rtol=1e-3, atol=1e-3)
-        return lambda: function(values, offsets)
-
-    timings = race({label: functools.partial(pooling, lengths) for label, lengths in batches.items()})
-    print("| Rows | Time (ms) | Ratio | Peak MB | Ratio |\n|---|--:|--:|--:|--:|")
-    for label, timing in timings.items():
-        time, memory = (
-            timing.seconds / timings["even"].seconds,
-            timing.peak_bytes / timings["even"].peak_bytes,
+    def _build(self, rival: str) -> None:
+        folder, twin = self._scratch / rival, RIVALS[rival].stands_in_for
+        folder.mkdir()
+        caches = self._scratch / twin if twin and twin in self._workers else folder
+        workload = PROGRAMS[self._name]
+        worker = Worker(
+            Contender(rival, workload, self._points, folder, caches if self._is_cold else None).prepare
         )
-        print(f"| {label} | {timing.seconds * 1e3:.2f} | {time:.2f} | {megabytes(timing)} | {memory:.2f} |")
-    print()
+        self._cleanup.callback(worker.stop)
+        try:
+            worker.load(None)
+            seconds = worker.seconds()
+        except Failure as failure:
+            self._failures[rival] = str(failure)
+            return
+        self._workers[rival] = worker
+        if caches == folder and rival != "eager":
+            self._first_seconds[rival] = seconds
+
+    def _rows(
+        self,
+        point: Point,
+        seconds: Mapping[str, float],
+        peaks: Mapping[str, int],
+        failures: Mapping[str, str],
+    ) -> Iterator[Row]:
+        for route, lineup in self._plan.lineups(point).items():
+            columns = [{r: each[r] for r in lineup if r in each} for each in (seconds, peaks, failures)]
+            yield Row(point.suite, route, self._name, point.label, *columns)
 
 
-SUITES = {suite.__name__: suite for suite in (inference, training, skew, selectivity, size)}
+def _progress(row: Row) -> str:
+    times = (f"{rival} {seconds * 1e3:.4f} ms" for rival, seconds in row.seconds.items())
+    ratio = f"{row.speedup:.2f}x" if row.speedup else "-"
+    line = f"{row.workload:22} {f'{row.suite} {row.label}':17} {ratio:>7}  {' | '.join(times)}"
+    return "\n    ".join([line, *(f"{rival} fails: {why}" for rival, why in row.failures.items())])
 
 
-def main() -> None:
+def main() -> int:
+    peers = [rival for rival in RIVALS if rival not in PEERS_OF]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("suites", nargs="*", default=["inference", "training", "skew"], metavar="SUITE")
-    parser.add_argument(
-        "--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), metavar="WORKLOAD"
-    )
+    parser.add_argument("suites", nargs="*", default=SUITES, metavar="SUITE", help="default: all")
+    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS), metavar="WORKLOAD")
+    parser.add_argument("--routes", nargs="+", choices=PEERS_OF, default=list(PEERS_OF))
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS)
+    parser.add_argument("--results", type=Path, default=report.RESULTS, help="the file to add to")
+    parser.add_argument("--docs", action="store_true", help="put the tables and charts into the manual")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    for suite in options.suites:
-        print(f"## {suite}\n")
-        SUITES[suite](options.only)
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    plan, measured = Plan(options.suites, options.routes, options.peers, options.rounds), []
+    for name in options.only:
+        with contextlib.ExitStack() as cleanup:
+            for row in Contest(name, plan, cleanup).rows():
+                results.append(options.results, row)
+                measured.append(row)
+                print(_progress(row), file=sys.stderr, flush=True)
+    report.show(measured, options.results.parent)
+    if options.docs:
+        report.publish(options.results)
+    return int(any(row.route in row.failures for row in measured))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,21 +4,38 @@ from __future__ import annotations
 
 import ctypes
 import multiprocessing
+import os
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
-ROUNDS, ROUND_SECONDS = 7, 0.15
+ROUNDS, ROUND_SECONDS, PATIENCE_SECONDS = 7, 0.1, 600
 
 # Builds a rival, checks it, and returns a function that does one unit of its work.
 Setup = Callable[[], Callable[[], object]]
+
+
+class Failure(Exception):
+    """A rival raised, crashed or never answered."""
+
+
+@dataclass(frozen=True)
+class Work:
+    function: Callable[..., object]
+    calls: Sequence[tuple[torch.Tensor, ...]] = ((),)
+
+    def __call__(self) -> None:
+        function = self.function
+        for args in self.calls:
+            function(*args)
 
 
 @dataclass(frozen=True)
@@ -27,51 +44,102 @@ class Timing:
     peak_bytes: int  # resident memory that one unit of work adds
 
 
-def race(rivals: Mapping[str, Setup]) -> dict[str, Timing]:
-    """Leaves out, with a note, any rival whose setup raises."""
-    context, workers = multiprocessing.get_context("fork"), {}
-    for name, setup in rivals.items():
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, setup), daemon=False)
-        process.start()
+class Worker:
+    """A forked process that outlives any one piece of work, so that a rival compiles once for many."""
+
+    def __init__(self, prepare: Callable[..., Work]) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, prepare))
+        self._process.start()
         theirs.close()
-        reply = ours.recv()
-        if isinstance(reply, str):
-            print(f"  ({name} fails: {reply})", flush=True)
-            process.join()
-        else:
-            workers[name] = process, ours, reply
+
+    def load(self, *arguments: object) -> int:
+        """Makes `prepare(*arguments)` the work that is measured, and returns the bytes of its inputs."""
+        return self._ask("load", *arguments)
+
+    def seconds(self, duration: float = 0) -> float:
+        """The mean time of a call, over the whole work once and then until `duration` has passed."""
+        return self._ask("seconds", duration)
+
+    def peak_bytes(self) -> int:
+        return self._ask("peak")
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _ask(self, *request: object) -> Any:
+        try:
+            self._pipe.send(request)
+            if not self._pipe.poll(PATIENCE_SECONDS):
+                self.stop()
+                raise Failure("timed out")
+            reply = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise Failure("crashed") from None
+        if isinstance(reply, Failure):
+            raise reply
+        return reply
+
+
+def take_turns(workers: Mapping[str, Worker], rounds: int = ROUNDS) -> dict[str, float]:
+    """The median seconds of each worker's loaded work."""
     samples: dict[str, list[float]] = {name: [] for name in workers}
-    for _ in range(ROUNDS):
-        for name, (_, pipe, _) in workers.items():
+    for _ in range(rounds):
+        for name, worker in workers.items():
             time.sleep(0.05)  # lets the previous rival's threads stop spinning
-            pipe.send(True)
-            samples[name].append(pipe.recv())
-    for process, pipe, _ in workers.values():
-        pipe.send(False)
-        process.join()
-    return {name: Timing(statistics.median(samples[name]), reply) for name, (_, _, reply) in workers.items()}
+            samples[name].append(worker.seconds(ROUND_SECONDS))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
-def _serve(pipe: Connection, setup: Setup) -> None:
-    warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-
+def race(rivals: Mapping[str, Setup]) -> dict[str, Timing]:
+    """Measures one piece of work for each rival. Leaves out, with a note, any whose setup raises."""
+    workers = {name: Worker(lambda setup=setup: Work(setup())) for name, setup in rivals.items()}
+    ready = {}
     try:
-        work = setup()
-    except Exception as error:
-        pipe.send(f"{type(error).__name__}: {' '.join(str(error).split())[:100]}")
-        return
-    pipe.send(_peak_bytes(work))
-    while pipe.recv():
-        count, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < ROUND_SECONDS:
-            work()
-            count += 1
-        pipe.send(elapsed / count)
+        for name, worker in workers.items():
+            try:
+                worker.load()
+                ready[name] = worker
+            except Failure as failure:
+                print(f"  ({name} fails: {failure})", flush=True)
+        return {name: Timing(taken, ready[name].peak_bytes()) for name, taken in take_turns(ready).items()}
+    finally:
+        for worker in workers.values():
+            worker.stop()
 
 
-def _peak_bytes(work: Callable[[], object]) -> int:
+def _serve(pipe: Connection, prepare: Callable[..., Work]) -> None:
+    warnings.simplefilter("ignore")
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    torch.manual_seed(0)
+    while True:
+        reply: object = None
+        try:
+            match pipe.recv():
+                case "load", *arguments:
+                    work = prepare(*arguments)
+                    reply = sum(tensor.nbytes for args in work.calls for tensor in args)
+                case "seconds", duration:
+                    reply = _mean_seconds(work, duration)
+                case ("peak",):
+                    reply = _peak_bytes(work)
+        except Exception as error:
+            reply = Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:160]}")
+        pipe.send(reply)
+
+
+def _mean_seconds(work: Work, duration: float) -> float:
+    count, elapsed, start = 0, 0.0, time.perf_counter()
+    while elapsed <= duration:
+        work()
+        count, elapsed = count + len(work.calls), time.perf_counter() - start
+    return elapsed / count
+
+
+def _peak_bytes(work: Work) -> int:
     """Measured on a new thread, which has no scratch memory cached. Linux only."""
     status = Path("/proc/self/status")
 
@@ -85,4 +153,4 @@ def _peak_bytes(work: Callable[[], object]) -> int:
     before = kilobytes("VmRSS")
     with ThreadPoolExecutor(1) as thread:
         thread.submit(torch.set_grad_enabled(torch.is_grad_enabled())(work)).result()
-    return (kilobytes("VmHWM") - before) * 1024
+    return max(kilobytes("VmHWM") - before, 0) * 1024

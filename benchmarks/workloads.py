@@ -1,7 +1,7 @@
 """Programs whose sizes depend on data, at realistic sizes.
 
-`WORKLOADS[name].model()` builds one, and `.calls(scale, keep)` makes arguments of three sizes for it.
-`scale` multiplies the sizes. `keep` is the share of rows that pass the mask, where there is one.
+`WORKLOADS[name].model()` builds one, and `.calls(scale, keep)` makes arguments of several sizes for it.
+`scale` multiplies the sizes. `keep` sets the share of rows that pass the mask, where there is one.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def workload(model: Callable[[], nn.Module], has_mask: bool = False) -> Callable
 
 
 def scaled(scale: float, *sizes: int) -> list[int]:
-    return [max(round(size * scale), 2) for size in sizes]
+    return [max(round(size * scale), 1) for size in sizes]
 
 
 def jagged_batch(lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -100,8 +100,10 @@ class Merge(nn.Module):
 
 
 @workload(Merge, has_mask=True)
-def image_token_merge(scale: float = 1, keep: float = 0.14) -> Calls:
+def image_token_merge(scale: float = 1, keep: float | None = None) -> Calls:
     def prompt(*shape: int) -> Tensor:
+        if keep is None:
+            return torch.randint(-16, 100, shape)
         return torch.where(torch.rand(shape) < keep, torch.randint(-16, 0, shape), torch.randint(100, shape))
 
     sizes = zip((2, 3, 4), scaled(scale, 48, 20, 90), strict=True)
@@ -175,11 +177,15 @@ class DepthLoss(nn.Module):
 
 
 @workload(DepthLoss, has_mask=True)
-def masked_depth_loss(scale: float = 1, keep: float = 0.6) -> Calls:
-    def images(*shape: int) -> tuple[Tensor, ...]:
-        return torch.rand(shape) * 9 + 0.1, (torch.rand(shape) * 7 + 0.6) * (torch.rand(shape) < keep)
+def masked_depth_loss(scale: float = 1, keep: float | None = None) -> Calls:
+    def images(batch: int, farthest: float) -> tuple[Tensor, ...]:
+        shape = batch, *scaled(scale, 240), 320
+        predicted, depth = torch.rand(shape) * 9 + 0.1, torch.rand(shape)
+        if keep is None:
+            return predicted, depth * farthest
+        return predicted, (depth * 7 + 0.6) * (torch.rand(shape) < keep)
 
-    return [images(batch, *scaled(scale, 240), 320) for batch in (8, 6, 7)]
+    return [images(8, 10), images(6, 30), images(7, 8)]
 
 
 class Mixture(nn.Module):
@@ -214,13 +220,14 @@ class Spectrum(nn.Module):
         self.conv, self.linear = nn.Conv1d(1, 3, 10), nn.Linear(645, 1000)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.conv(x[:, None]).flatten(1).relu()
+        batch = x.shape[0]
+        hidden = self.conv(x.view(batch, 1, -1)).view(batch, -1).relu()
         return torch.fft.rfft(self.linear(hidden), n=1000).abs()
 
 
 @workload(Spectrum)
 def spectrum(scale: float = 1) -> Calls:
-    return [(torch.randn(batch, 224),) for batch in scaled(scale, 2, 10, 7)]
+    return [(torch.randn(batch, 224),) for batch in scaled(scale, 2, 1, 10, 7)]
 
 
 class PrunedBlock(nn.Module):
@@ -258,10 +265,23 @@ class Voxelise(nn.Module):
 
 
 @workload(Voxelise, has_mask=True)
-def voxel_downsample(scale: float = 1, keep: float = 0.8) -> Calls:
+def voxel_downsample(scale: float = 1, keep: float | None = None) -> Calls:
     def cloud(count: int) -> tuple[Tensor, ...]:
-        points = (torch.randn(count, 4) * torch.tensor([16, 16, 1.0, 1])).clamp(-31, 31)
-        points[torch.rand(count) >= keep, 0] = 40
+        points = torch.randn(count, 4) * torch.tensor([20, 20, 1.0, 1])
+        if keep is not None:
+            points = points.fmod(32)
+            points[torch.rand(count) >= keep, 0] = 40
         return (points,)
 
     return [cloud(count) for count in scaled(scale, 120_000, 60_000, 90_000)]
+
+
+class PositiveSum(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[x > 0].sum()
+
+
+# So little work that it times the call itself. It counts in no mean.
+SMALLEST = Workload(
+    PositiveSum, lambda scale=1: [(torch.randn(scaled(scale, 16)),) for _ in range(32)], has_mask=False
+)
