@@ -36,6 +36,8 @@ class CompiledGraph:
     run: Callable[[Sequence[Any]], list[Any]]
     # Each place where the host waits for a GPU: why, and the user's line.
     host_reads: list[tuple[str, Location | None]] = field(default_factory=list)
+    # `run`, if it calls nothing of PyTorch's but its allocator.
+    native_run: Callable[[Sequence[Any]], list[Any]] | None = None
     _boxed_call: bool = True
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
@@ -49,14 +51,21 @@ def compile_aten_graph(
     gpu = first_gpu(graph)
     if options.target == "triton" or (options.target is None and gpu is not None):
         return _compile_for_triton(graph, options, constant_inputs, gpu or CPU)
-    program = lower_graph(graph, constant_inputs)
-    optimise(program)
-    verify(program)
+    program = plan_for_cpu(graph, constant_inputs)
     if options.fallback == "error":
         _refuse_fallbacks(program)
     code = print_program(program)
     run = _with_constant_outputs(_cpu.load(code, program.constants), program.body.yielded)
-    return CompiledGraph(program, code.source, code.kernel_names, run)
+    return CompiledGraph(
+        program, code.source, code.kernel_names, run, native_run=None if code.fallbacks else run
+    )
+
+
+def plan_for_cpu(graph: GraphModule, constant_inputs: Collection[int]) -> ir.Program:
+    program = lower_graph(graph, constant_inputs)
+    optimise(program)
+    verify(program)
+    return program
 
 
 def first_gpu(graph: GraphModule) -> torch.device | None:

@@ -11,6 +11,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from latebind._torch_private.direct_call import direct_call
 from latebind._torch_private.gate import hooks_enabled
 
 
@@ -21,7 +22,11 @@ def compile_through_aten(
     decompositions: Mapping[Any, Callable[..., Any]],
     partition: Callable[..., tuple[GraphModule, GraphModule]],
 ) -> Callable[..., Any]:
-    """`compile_graph` gets a graph and the positions of its weights, and returns a boxed callable."""
+    """`compile_graph` gets a graph and the positions of its weights, and returns a boxed callable.
+
+    If that needs no ATen, and so heeds neither grad mode nor autocast, its `native_run` is the bare function.
+    """
+    direct: Callable[..., Any] | None = None
 
     def compile_boxed(aten_graph: GraphModule, weights: Sequence[int] = ()) -> Any:
         with hooks_enabled(False):
@@ -31,11 +36,15 @@ def compile_through_aten(
         return run
 
     def inference(aten_graph: GraphModule, _: object) -> Any:
+        nonlocal direct
         metadata = TracingContext.get().fw_metadata
         assert metadata is not None
         mutated = set(metadata.mutated_inp_runtime_indices)
         mutated |= {i for i, info in enumerate(metadata.input_info) if info.mutates_data}
-        return compile_boxed(aten_graph, [i for i in metadata.static_input_indices if i not in mutated])
+        run = compile_boxed(aten_graph, [i for i in metadata.static_input_indices if i not in mutated])
+        if native_run := getattr(run, "native_run", None):
+            direct = direct_call(native_run, aten_graph, example_inputs, metadata)
+        return run
 
     def forward(aten_graph: GraphModule, _: object) -> Any:
         return compile_boxed(aten_graph)
@@ -47,7 +56,7 @@ def compile_through_aten(
         return run
 
     with config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
-        return aot_module_simplified(
+        wrapped = aot_module_simplified(
             graph,
             example_inputs,
             fw_compiler=forward,  # type: ignore[arg-type]
@@ -57,3 +66,4 @@ def compile_through_aten(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
+    return direct or wrapped

@@ -15,7 +15,12 @@ from torch.fx.experimental import _config as shape_config
 from latebind._torch_private.gate import hooks_enabled
 from latebind._torch_private.symbols import UnansweredQuestion
 
-_FLAGS = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "allow_rnn": True}
+_FLAGS = {
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "allow_rnn": True,
+    "record_runtime_overhead": False,  # two profiler calls before each graph, profiling or not
+}
 
 
 def install(backend_type: type, refusal: Callable[[UnansweredQuestion, str], Exception]) -> None:
