@@ -20,12 +20,15 @@ from latebind.codegen.triton import TritonProgram, print_program
 from latebind.lowering import ir
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError
+from latebind.lowering.library.random_numbers import DRAWS
 from latebind.lowering.passes import Tuning, optimise
 from latebind.lowering.passes.devices import move_to_readers
 from latebind.lowering.verifier import verify
 from latebind.runtime_ext.gpu import queues
 from latebind.runtime_ext.gpu.call import Call, Setting
 from latebind.runtime_ext.gpu.kernel import Kernel
+
+_MISSING_ROUTINES = ("dense_ranks", *DRAWS)
 
 
 def check_can_run(device: torch.device) -> None:
@@ -42,7 +45,7 @@ def check_can_run(device: torch.device) -> None:
 
 
 def plan(graph: GraphModule, constant_inputs: Collection[int], device: torch.device) -> ir.Program:
-    program = lower_graph(graph, constant_inputs, ("cpu", device.type), missing_routines=("dense_ranks",))
+    program = lower_graph(graph, constant_inputs, ("cpu", device.type), _MISSING_ROUTINES)
     move_to_readers(program, device)
     # Dynamo guards on this setting, so a change compiles again.
     deterministic = torch.are_deterministic_algorithms_enabled()

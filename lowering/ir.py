@@ -183,7 +183,12 @@ class Call(Op):
 
     routine: str
     arguments: dict[str, Any]
+    impure: bool = False  # it draws random numbers
     operand_fields = ("arguments",)
+
+    @property
+    def has_effects(self) -> bool:
+        return self.impure
 
 
 @dataclass(eq=False)

@@ -65,11 +65,26 @@ typedef struct lb_host {
   lb_status (*fallback)(struct lb_host*, int32_t index, const lb_value* arguments,
                         int32_t argument_count, lb_value* results, int32_t result_count);
 
-  /* The address of a C function of XNNPACK ("xnn_*") or of a BLAS ("sgemm_"), or NULL. */
+  /* The address of a C function of XNNPACK ("xnn_*") or of a BLAS ("sgemm_"), or of the host's own
+     "lb_lend_generator"; or NULL. */
   void* (*find_symbol)(struct lb_host*, const char* name);
 
   char message[LB_MESSAGE_SIZE]; /* why the call failed */
 } lb_host;
+
+#define LB_GENERATOR_WORDS 624
+
+/* The state of an MT19937 generator, as PyTorch keeps it. */
+typedef struct lb_generator {
+  uint32_t words[LB_GENERATOR_WORDS];
+  int32_t used; /* how many of them have been drawn */
+  int32_t has_spare_normal;
+  double spare_normal;
+} lb_generator;
+
+/* Calls `draw` on the host's generator, which nothing else may use meanwhile. It may call it again
+   on another state, and then the last call counts. A program whose host has none uses its own. */
+typedef lb_status lb_lend_generator(lb_host*, void (*draw)(lb_generator*, const void*), const void* closure);
 
 /* A compiled library exports one of these, named `latebind_program`. */
 typedef struct lb_program {

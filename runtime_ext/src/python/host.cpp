@@ -1,6 +1,7 @@
 // The Python extension that runs compiled programs on PyTorch tensors. It links to neither PyTorch
 // nor a program: it reaches the one through Python objects, and the other through the C ABI.
 #include "python/torch_call.h"
+#include "python/torch_generator.h"
 
 namespace {
 
@@ -45,7 +46,10 @@ PyObject* run_loaded(const Loaded& loaded, PyObject* arguments) {
 
   GraphCall host;
   host.fallback = fallback, host.fallbacks = loaded.fallbacks;
-  host.find_symbol = [](lb_host*, const char* name) { return torch_libraries::find_symbol(name); };
+  host.find_symbol = [](lb_host*, const char* name) {
+    void* own = find_generator(name);
+    return own ? own : torch_libraries::find_symbol(name);
+  };
 
   host.thread_state = PyEval_SaveThread();
   const lb_status status = program.run(loaded.instance, &host, inputs, outputs);

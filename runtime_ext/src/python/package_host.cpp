@@ -4,6 +4,7 @@
 #include "python/torch_call.h"
 // Python.h must come first.
 #include "package/package.h"
+#include "python/torch_generator.h"
 
 namespace {
 
@@ -36,7 +37,8 @@ struct PackageCall : Call {
   explicit PackageCall(const Package& running) : package(running) {
     fallback = nullptr;
     find_symbol = [](lb_host* host, const char* name) {
-      return static_cast<PackageCall*>(host)->package.find_symbol(name);
+      void* own = find_generator(name);
+      return own ? own : static_cast<PackageCall*>(host)->package.find_symbol(name);
     };
   }
   const Package& package;
