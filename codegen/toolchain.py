@@ -57,8 +57,13 @@ class Toolchain:
         kept = [flag for flag in self.command[1:] if not flag.startswith("-m")]
         return Toolchain((self.command[0], *kept, f"-march={level}", "-s"), self.runtime)
 
-    def shared_library(self, source: str, flags: Sequence[str] = (), beside: Path | None = None) -> Path:
-        """Builds `source`, with the runtime's kernels that it needs. `beside` holds its own headers."""
+    def shared_library(
+        self, source: str, flags: Sequence[str] = (), beside: Path | None = None, linked: Sequence[str] = ()
+    ) -> Path:
+        """Builds `source`, with the runtime's kernels that it needs.
+
+        `beside` holds its own headers, and `linked` are more arguments for the linker.
+        """
         folders = [self.runtime.include, *([beside] if beside else [])]
         files = self._dependencies(source, folders)
         kernels = [path for path in files if path.suffix == ".cpp"]
@@ -71,9 +76,25 @@ class Toolchain:
                 compiled = pool.submit(self._run, *flags, "-c", main, "-o", main.with_suffix(".o"))
                 objects = list(pool.map(self._kernel_object, kernels))
                 compiled.result()
-            self._run("-shared", main.with_suffix(".o"), *objects, "-o", library, "-ldl", "-lpthread")
+            self._run(
+                "-shared", main.with_suffix(".o"), *objects, *linked, "-o", library, "-ldl", "-lpthread"
+            )
 
-        return cache.cached(f"{self._key(source, files, flags)}.so", build)
+        return cache.cached(f"{self._key(source, files, [*flags, *linked])}.so", build)
+
+    def object_file(self, source: str, flags: Sequence[str], beside: Path) -> Path:
+        """Compiles `source` alone, to be `linked` into a library."""
+        flags = [*flags, f"-I{self.runtime.include}", f"-I{beside}"]
+
+        def build(built: Path) -> None:
+            built.with_suffix(".cpp").write_text(source, encoding="utf-8")
+            self._run(*flags, "-c", built.with_suffix(".cpp"), "-o", built)
+
+        return cache.cached(f"{self._key(source, self.files_for(source, beside), flags)}.o", build)
+
+    def files_for(self, source: str, beside: Path) -> list[Path]:
+        """The runtime's headers and sources that building `source` takes."""
+        return self._dependencies(source, [self.runtime.include, beside])
 
     def _kernel_object(self, path: Path) -> Path:
         source = _read(path)

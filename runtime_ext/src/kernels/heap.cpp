@@ -6,7 +6,9 @@
 namespace lb {
 
 void* try_allocate(size_t bytes) {
-  return aligned_alloc(LB_SCRATCH_PADDING, (bytes / LB_SCRATCH_PADDING + 2) * LB_SCRATCH_PADDING);
+  void* block = nullptr;  // Android has aligned_alloc only from API level 28.
+  const size_t padded = (bytes / LB_SCRATCH_PADDING + 2) * LB_SCRATCH_PADDING;
+  return padded < bytes || posix_memalign(&block, LB_SCRATCH_PADDING, padded) ? nullptr : block;
 }
 
 void deallocate(void* block) { free(block); }
