@@ -1,0 +1,358 @@
+// Threads share a layer as tiles, each run by a copy of an XNNPACK operator. The copies share packed weights.
+// What XNNPACK would refuse or get wrong, such as a weight's zero point, runs in a plain loop instead.
+#include "latebind/int8.h"
+
+#include "latebind/int8_xnnpack.h"
+
+namespace lb::int8 {
+namespace {
+
+using xnnpack::check;
+using xnnpack::Operator;
+using xnnpack::OperatorPool;
+using xnnpack::SampleScale;
+
+const xnnpack::Int8Api& int8_api(lb_host* host) {
+  static Mutex mutex;
+  static const xnnpack::Int8Api* known;
+  if (const auto* api = __atomic_load_n(&known, __ATOMIC_ACQUIRE)) return *api;
+  const xnnpack::Int8Api found(host);  // outside the lock, since the host may take locks of its own
+  const Lock lock(mutex);
+  static const xnnpack::Int8Api api = found;
+  __atomic_store_n(&known, &api, __ATOMIC_RELEASE);
+  return api;
+}
+
+bool is_usable_scale(f32 scale) { return scale > 0 && __builtin_isnormal(scale); }
+bool fits_int8(i64 number) { return number == i8(number); }
+
+// A convolution. A linear layer is one whose images are single pixels.
+struct Layer {
+  void* out;
+  bool gives_int8;
+  Output output;
+  const i8* input;
+  Quantisation of_input;
+  View<const i8, 4> weight;  // outputs, inputs of a group, height, width
+  Quantisation of_weight;
+  const f32* bias;
+  Geometry geometry;
+  i64 samples, in_size[2], out_size[2];
+
+  i64 inputs() const { return weight.size[1] * geometry.groups; }
+  i64 outputs() const { return weight.size[0]; }
+  i64 terms() const { return weight.size[1] * weight.size[2] * weight.size[3]; }
+  i64 out_bytes() const { return gives_int8 ? sizeof(i8) : sizeof(f32); }
+  char* out_at(i64 element) const { return static_cast<char*>(out) + element * out_bytes(); }
+  f32 shift(i64 channel) const { return bias ? bias[channel] : 0; }
+  f64 unit(i64 sample, i64 channel) const { return f64(of_input.scale[sample]) * of_weight.scale[channel]; }
+  double work(i64 pixels) const { return double(pixels) * outputs() * (terms() + 16) / 24; }
+
+  // Channels [first, first + count), with the inputs of each tap together.
+  void order_weights(i8* to, i64 first, i64 count) const {
+    for (i64 channel = first; channel < first + count; ++channel)
+      for (i64 y = 0; y < weight.size[2]; ++y)
+        for (i64 x = 0; x < weight.size[3]; ++x) {
+          const i8* tap = weight.data + channel * weight.stride[0] + y * weight.stride[2] + x * weight.stride[3];
+          for (i64 k = 0; k < weight.size[1]; ++k) *to++ = tap[k * weight.stride[1]];
+        }
+  }
+
+  bool weights_suit_xnnpack() const {
+    for (i64 channel = 0; channel < outputs(); ++channel) {
+      if (of_weight.zero[channel] || !is_usable_scale(of_weight.scale[channel])) return false;
+      if (!__builtin_isfinite(shift(channel))) return false;
+      // XNNPACK adds the bias to the sums, in int32. Rounding it must not move the result by half a step.
+      const f64 room = INT32_MAX - 255.0 * 128 * terms(), step = unit(0, channel);
+      if (gives_int8 && !(step < output.scale && __builtin_fabs(shift(channel)) < room * step)) return false;
+    }
+    return output.low < output.high;
+  }
+
+  bool samples_suit_xnnpack() const {
+    bool suits = true;
+    for (i64 sample = 0; sample < (of_input.scale.array || of_input.zero.array ? samples : 1); ++sample)
+      suits &= is_usable_scale(of_input.scale[sample]) && fits_int8(of_input.zero[sample]);
+    return suits;
+  }
+
+  // Calls one of XNNPACK's `create` functions for some channels. `shape` is its leading arguments.
+  template <class GivingInt8, class GivingFloats, class... Shape>
+  xnnpack::Status create(const OperatorPool& pool, xnnpack::WeightStore* store, Operator* made, i64 first,
+                         i64 count, GivingInt8 giving_int8, GivingFloats giving_floats, Shape... shape) const {
+    const HeapArray<i8> ordered(pool.is_packed() ? 0 : count * terms());
+    const HeapArray<f32> scales(count), shifts(count);
+    const HeapArray<i32> steps(count);
+    if (!pool.is_packed()) order_weights(ordered, first, count);
+    for (i64 n = 0; n < count; ++n) {
+      scales[n] = of_weight.scale[first + n], shifts[n] = shift(first + n);
+      if (gives_int8) steps[n] = i32(__builtin_rint(shifts[n] / unit(0, first + n)));
+    }
+    if (!gives_int8) return giving_floats(shape..., scales, ordered, shifts, output.low, output.high, 0, store, made);
+    return giving_int8(shape..., i8(of_input.zero.all), of_input.scale.all, scales, ordered, steps, i8(output.zero),
+                       output.scale, i8(output.low), i8(output.high), 0, store, made);
+  }
+};
+
+// The plain loop
+
+f64 centred_dot(const i8* x, i32 x_zero, const i8* w, i32 w_zero, i64 count) {
+  constexpr int kChunk = 16;  // a fixed count, which compilers vectorise
+  i64 products = 0, x_sum = 0, w_sum = 0, k = 0;
+  for (; k + kChunk <= count; k += kChunk) {
+    i32 p = 0, a = 0, b = 0;
+    for (int n = 0; n < kChunk; ++n) p += x[k + n] * w[k + n], a += x[k + n], b += w[k + n];
+    products += p, x_sum += a, w_sum += b;
+  }
+  for (; k < count; ++k) products += x[k] * w[k], x_sum += x[k], w_sum += w[k];
+  return products - f64(w_zero) * x_sum - f64(x_zero) * (w_sum - f64(w_zero) * count);
+}
+
+void run_plainly(lb_host* host, const Layer& l) {
+  const Geometry& g = l.geometry;
+  const i64 depth = l.weight.size[1], per_image = l.out_size[0] * l.out_size[1], pixels = l.samples * per_image;
+  const Scratch<i8> ordered(host, l.outputs() * l.terms());
+  l.order_weights(ordered, 0, l.outputs());
+  parallel_for(host, threads_for(host, 8 * l.work(pixels)), pixels, 1, [&](i64 begin, i64 end, int) {
+    for (i64 pixel = begin; pixel < end; ++pixel) {
+      const i64 sample = pixel / per_image;
+      const i64 top = pixel % per_image / l.out_size[1] * g.stride[0] - g.padding[0];
+      const i64 left = pixel % l.out_size[1] * g.stride[1] - g.padding[1];
+      const i8* w = ordered;
+      for (i64 channel = 0; channel < l.outputs(); ++channel) {
+        const i8* group = l.input + channel / (l.outputs() / g.groups) * depth;
+        f64 sum = 0;
+        for (i64 i = 0, y = top; i < l.weight.size[2]; ++i, y += g.dilation[0])
+          for (i64 j = 0, x = left; j < l.weight.size[3]; ++j, x += g.dilation[1], w += depth)
+            if (y >= 0 && y < l.in_size[0] && x >= 0 && x < l.in_size[1])
+              sum += centred_dot(group + ((sample * l.in_size[0] + y) * l.in_size[1] + x) * l.inputs(),
+                                 l.of_input.zero[sample], w, l.of_weight.zero[channel], depth);
+        f64 value = sum * l.unit(sample, channel) + l.shift(channel);
+        if (l.gives_int8) value = __builtin_rint(value / l.output.scale) + l.output.zero;
+        value = value < l.output.low ? l.output.low : value > l.output.high ? l.output.high : value;
+        const i64 at = pixel * l.outputs() + channel;
+        if (l.gives_int8) static_cast<i8*>(l.out)[at] = value == value ? i8(value) : 0;
+        else static_cast<f32*>(l.out)[at] = f32(value);
+      }
+    }
+  });
+}
+
+// XNNPACK
+
+// One operator for each slice of the output channels.
+struct Packed : WeightCache::Entry {
+  Packed(const Layer& layer, i64 width)
+      : suits(layer.weights_suit_xnnpack()), width(width), slices(ceil_div(layer.outputs(), width)),
+        pools(new OperatorPool[slices]) {}
+  ~Packed() override { delete[] pools; }
+
+  // Whether the operators were last prepared for something else. They are from now on for `shape`.
+  bool needs_preparing(i64 shape) { return __atomic_exchange_n(&prepared_for, shape, __ATOMIC_RELAXED) != shape; }
+
+  const bool suits;
+  const i64 width, slices;
+  OperatorPool* const pools;
+  i64 prepared_for = 0;
+};
+
+// Holds a copy for every thread at once, so that no later call has to allocate, however its threads overlap.
+template <class Borrow>
+void prepare_copies(int count, const Borrow& borrow) {
+  borrow([&](Operator) {
+    if (count > 1) prepare_copies(count - 1, borrow);
+  });
+}
+
+WeightCache::Use<Packed> packed_for(const Layer& layer, const Constants& constants, WeightCache& cache, i64 slices) {
+  constexpr i64 kChannelMultiple = 32;
+  const i64 width = ceil_div(ceil_div(layer.outputs(), slices), kChannelMultiple) * kChannelMultiple;
+  return cache.get<Packed>(constants, [&] { return new Packed(layer, width); });
+}
+
+void run_linear(lb_host* host, const Layer& l, const Constants& constants, WeightCache& cache) {
+  const xnnpack::Api& api = xnnpack::require(host);
+  const xnnpack::Int8Api& xnn = int8_api(host);
+  const i64 m = l.samples, n = l.outputs(), k = l.inputs();
+  // With few rows, threads share the channels. Reading the weights takes as long as a few more rows.
+  constexpr i64 kFewRows = 16, kReadCost = 3, kRowMultiple = 12;
+  const auto packed = packed_for(l, constants, cache, threads_for(host, l.work(kFewRows)));
+  if (!packed->suits || !l.samples_suit_xnnpack()) return run_plainly(host, l);
+
+  const auto borrow = [&](i64 slice, const auto& use) {
+    OperatorPool& pool = packed->pools[slice];
+    const i64 first = slice * packed->width, count = lesser(packed->width, n - first);
+    use(OperatorPool::Loan(pool, api, [&](xnnpack::WeightStore* store, Operator* made) {
+      return l.create(pool, store, made, first, count, xnn.create_fully_connected_nc_qs8_qc8w,
+                      xnn.create_fully_connected_nc_qd8_f32_qc8w, k, count, k, n);
+    }));
+  };
+  if (packed->needs_preparing(host->threads))
+    for (i64 slice = 0; slice < packed->slices; ++slice)
+      prepare_copies(host->threads, [&](const auto& use) { borrow(slice, use); });
+
+  // Taken whether or not it is needed, so that where an input lies never makes the host allocate.
+  const Scratch<i8> copy(host, m * k);
+  const bool ends_page = !xnnpack::can_over_read(l.input + m * k);
+  const i8* input = ends_page ? static_cast<const i8*>(memcpy(copy, l.input, m * k)) : l.input;
+  const i64 scale_count = l.gives_int8 ? 0 : m + xnnpack::kExtraSampleScales;
+  const Scratch<SampleScale> scales(host, scale_count);
+  for (i64 row = 0; row < scale_count; ++row)
+    scales[row] = {l.of_input.zero[lesser(row, m - 1)], l.of_input.scale[lesser(row, m - 1)]};
+
+  const auto run_tile = [&](i64 slice, i64 begin, i64 end) {
+    borrow(slice, [&](Operator op) {
+      void* to = l.out_at(begin * n + slice * packed->width);
+      if (l.gives_int8) {
+        check(xnn.reshape_fully_connected_nc_qs8_qc8w(op, end - begin, nullptr));
+        check(xnn.setup_fully_connected_nc_qs8_qc8w(op, input + begin * k, static_cast<i8*>(to)));
+      } else {
+        size_t workspace = 0;
+        check(xnn.reshape_fully_connected_nc_qd8_f32_qc8w(op, end - begin, &workspace, nullptr));
+        if (workspace) fail(LB_RUNTIME_ERROR, "XNNPACK wants a workspace for an int8 linear layer");
+        check(xnn.setup_fully_connected_nc_qd8_f32_qc8w(op, input + begin * k, static_cast<f32*>(to), nullptr,
+                                                        scales + begin));
+      }
+      check(api.run_operator(op, nullptr));
+    });
+  };
+  const int threads = threads_for(host, l.work(m + kReadCost));
+  if (packed->slices >= threads && m < 8 * kRowMultiple * threads) {
+    parallel_for(host, threads, packed->slices, 1, [&](i64 begin, i64 end, int) {
+      for (i64 slice = begin; slice < end; ++slice) run_tile(slice, 0, m);
+    });
+  } else {
+    parallel_for(host, threads, m, m < 4 * kRowMultiple * threads ? 1 : kRowMultiple, [&](i64 begin, i64 end, int) {
+      for (i64 slice = 0; slice < packed->slices; ++slice) run_tile(slice, begin, end);
+    });
+  }
+}
+
+// Images are cut into bands of rows or, with one row, of pixels. Each band is copied with its padding and has
+// one size whatever the batch, since XNNPACK allocates whenever the size of its input changes.
+struct Bands {
+  int axis;
+  i64 count, lines;  // of one image's result
+  i64 in_size[2];
+
+  Bands(const lb_host* host, const Layer& l) : axis(l.out_size[0] == 1) {
+    constexpr i64 kBandBytes = 65536, kLeastPixels = 96;
+    const i64 total = l.out_size[axis], across = l.out_size[1 - axis];
+    const i64 line_bytes = across * greater(l.inputs(), l.outputs() * l.out_bytes());
+    const i64 threads = threads_for(host, l.work(total * across));
+    const i64 most_lines = greater(ceil_div(kLeastPixels, across), kBandBytes / line_bytes);
+    lines = ceil_div(total, ceil_div(ceil_div(total, most_lines), threads) * threads);
+    count = ceil_div(total, lines);
+    for (int dim = 0; dim < 2; ++dim)
+      in_size[dim] = ((dim == axis ? lines : across) - 1) * l.geometry.stride[dim] +
+                     (l.weight.size[2 + dim] - 1) * l.geometry.dilation[dim] + 1;
+  }
+
+  void copy(const Layer& l, i64 sample, i64 band, i8* to) const {
+    i64 first[2] = {-l.geometry.padding[0], -l.geometry.padding[1]};
+    first[axis] += band * lines * l.geometry.stride[axis];
+    const i64 pixel = l.inputs(), before = lesser(in_size[1], greater(0, -first[1]));
+    const i64 inside = greater(0, lesser(l.in_size[1], first[1] + in_size[1]) - greater(0, first[1]));
+    const int zero = l.of_input.zero[sample];
+    for (i64 y = first[0]; y < first[0] + in_size[0]; ++y, to += in_size[1] * pixel) {
+      const i64 present = y >= 0 && y < l.in_size[0] ? inside : 0;
+      const i64 from = (sample * l.in_size[0] + y) * l.in_size[1] + first[1] + before;
+      memset(to, zero, before * pixel);
+      if (present) memcpy(to + before * pixel, l.input + from * pixel, present * pixel);
+      memset(to + (before + present) * pixel, zero, (in_size[1] - before - present) * pixel);
+    }
+  }
+};
+
+void run_convolution(lb_host* host, const Layer& l, const Constants& constants, WeightCache& cache) {
+  const xnnpack::Api& api = xnnpack::require(host);
+  const xnnpack::Int8Api& xnn = int8_api(host);
+  const auto packed = packed_for(l, constants, cache, 1);
+  if (!packed->suits || !l.samples_suit_xnnpack()) return run_plainly(host, l);
+
+  const Geometry& g = l.geometry;
+  const Bands bands(host, l);
+  const auto borrow = [&](const auto& use) {
+    OperatorPool& pool = packed->pools[0];
+    const OperatorPool::Loan op(pool, api, [&](xnnpack::WeightStore* store, Operator* made) {
+      return l.create(pool, store, made, 0, l.outputs(), xnn.create_convolution2d_nhwc_qs8_qc8w,
+                      xnn.create_convolution2d_nhwc_qd8_f32_qc8w, 0, 0, 0, 0, l.weight.size[2], l.weight.size[3],
+                      g.stride[0], g.stride[1], g.dilation[0], g.dilation[1], g.groups, l.weight.size[1],
+                      l.outputs() / g.groups, l.inputs(), l.outputs());
+    });
+    size_t workspace = 0, height, width;
+    check((l.gives_int8 ? xnn.reshape_convolution2d_nhwc_qs8_qc8w : xnn.reshape_convolution2d_nhwc_qd8_f32_qc8w)(
+        op, 1, bands.in_size[0], bands.in_size[1], &workspace, &height, &width, nullptr));
+    if (workspace) fail(LB_RUNTIME_ERROR, "XNNPACK wants a workspace for an int8 convolution");
+    use(op);
+  };
+  if (packed->needs_preparing((bands.in_size[0] << 36) ^ (bands.in_size[1] << 12) ^ host->threads))
+    prepare_copies(host->threads, borrow);
+
+  const i64 total = l.out_size[bands.axis], line = l.out_size[1 - bands.axis] * l.outputs();
+  const int threads = threads_for(host, l.work(l.samples * l.out_size[0] * l.out_size[1]));
+  const auto padded = [](i64 bytes) { return (bytes / LB_SCRATCH_PADDING + 2) * LB_SCRATCH_PADDING; };
+  const i64 in_bytes = padded(bands.in_size[0] * bands.in_size[1] * l.inputs());
+  const i64 own_bytes = in_bytes + padded(bands.lines * line * l.out_bytes());
+  const Scratch<i8> scratch(host, host->threads * own_bytes);
+  parallel_for(host, threads, l.samples * bands.count, 1, [&](i64 begin, i64 end, int thread) {
+    borrow([&](Operator op) {
+      i8* from = scratch + thread * own_bytes;
+      SampleScale scales[1 + xnnpack::kExtraSampleScales] = {};
+      for (i64 task = begin; task < end; ++task) {
+        const i64 sample = task / bands.count, band = task % bands.count;
+        const i64 wanted = lesser(bands.lines, total - band * bands.lines);
+        void* const place = l.out_at((sample * total + band * bands.lines) * line);
+        void* const to = wanted == bands.lines ? place : from + in_bytes;
+        bands.copy(l, sample, band, from);
+        scales[0] = {l.of_input.zero[sample], l.of_input.scale[sample]};
+        check(l.gives_int8
+                  ? xnn.setup_convolution2d_nhwc_qs8_qc8w(op, nullptr, from, static_cast<i8*>(to))
+                  : xnn.setup_convolution2d_nhwc_qd8_f32_qc8w(op, nullptr, from, static_cast<f32*>(to), scales));
+        check(api.run_operator(op, nullptr));
+        if (to != place) memcpy(place, to, wanted * line * l.out_bytes());
+      }
+    });
+  });
+}
+
+constexpr Geometry kPointwise{{1, 1}, {0, 0}, {1, 1}, 1};
+
+}  // namespace
+
+template <class Out>
+void linear(lb_host* host, View<Out, 3> out, Output output, View<const i8, 3> input, Quantisation of_input,
+            View<const i8, 2> weight, Quantisation of_weight, const f32* bias, const Constants& constants,
+            WeightCache* cache) {
+  const View<const i8, 4> taps{weight.data, {weight.size[0], weight.size[1], 1, 1}, {weight.stride[0], weight.stride[1]}};
+  const Layer layer{out.data, sizeof(Out) == 1, output, input.data, of_input, taps, of_weight, bias, kPointwise,
+                    out.size[0] * out.size[1], {1, 1}, {1, 1}};
+  if (layer.samples) run_linear(host, layer, constants, *cache);
+}
+
+template <class Out>
+void convolution(lb_host* host, View<Out, 5> out, Output output, View<const i8, 5> input, Quantisation of_input,
+                 View<const i8, 5> weight, Quantisation of_weight, const f32* bias, const Constants& constants,
+                 WeightCache* cache, const Geometry& geometry) {
+  const View<const i8, 4> taps{weight.data, {weight.size[0], weight.size[1], weight.size[3], weight.size[4]},
+                               {weight.stride[0], weight.stride[1], weight.stride[3], weight.stride[4]}};
+  Layer layer{out.data, sizeof(Out) == 1, output, input.data, of_input, taps, of_weight, bias, geometry,
+              out.size[0], {input.size[3], input.size[4]}, {out.size[3], out.size[4]}};
+  if (!layer.samples) return;
+  const bool is_pointwise = taps.size[2] * taps.size[3] == 1 && !memcmp(&geometry, &kPointwise, sizeof geometry);
+  if (!is_pointwise || of_input.scale.array || of_input.zero.array)
+    return run_convolution(host, layer, constants, *cache);
+  layer.samples *= out.size[3] * out.size[4];
+  for (int dim = 0; dim < 2; ++dim) layer.in_size[dim] = layer.out_size[dim] = 1;
+  run_linear(host, layer, constants, *cache);
+}
+
+#define LB_INSTANTIATE(Out)                                                                                    \
+  template void linear(lb_host*, View<Out, 3>, Output, View<const i8, 3>, Quantisation, View<const i8, 2>,     \
+                       Quantisation, const f32*, const Constants&, WeightCache*);                              \
+  template void convolution(lb_host*, View<Out, 5>, Output, View<const i8, 5>, Quantisation, View<const i8, 5>, \
+                            Quantisation, const f32*, const Constants&, WeightCache*, const Geometry&)
+LB_INSTANTIATE(i8);
+LB_INSTANTIATE(f32);
+
+}  // namespace lb::int8
