@@ -121,7 +121,9 @@ class Definitions:
             value = element.value
             body = self.maps[value].bodies[0]
             # Reading more of it would repeat a reduction, and reading less would lose a check.
-            if value.numel != count and any(isinstance(e, Index | Require | Reduce) for e in expr.walk([body])):
+            if value.numel != count and any(
+                isinstance(e, Index | Require | Reduce) for e in expr.walk([body])
+            ):
                 break
             element = scalar.element(body, value.shape, element.indices)
         return element
@@ -134,7 +136,9 @@ class Definitions:
             return part
 
         def operands(part: Expr, function: str, neutral: Expr) -> tuple[Expr, ...]:
-            return part.arguments if isinstance(part, Apply) and part.function == function else (part, neutral)
+            return (
+                part.arguments if isinstance(part, Apply) and part.function == function else (part, neutral)
+            )
 
         difference, scale = operands(unconverted(element, (torch.float32,)), "mul", _ONE)
         match unconverted(difference):

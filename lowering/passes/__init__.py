@@ -15,6 +15,7 @@ from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
 from latebind.lowering.passes.memory import plan_memory
 from latebind.lowering.passes.merging import merge_maps
+from latebind.lowering.passes.quantised import use_int8_kernels
 from latebind.lowering.passes.reductions import shape_reductions
 from latebind.lowering.passes.scalars import keep_scalars_in_kernels
 from latebind.lowering.passes.thresholds import move_thresholds
@@ -49,6 +50,8 @@ def optimise(
 ) -> None:
     """Runs every pass, calling `after` with the name of each stage that has ended."""
     tuning = tuning or Tuning()
+    if not tuning.is_device:
+        use_int8_kernels(program)
     fuse_maps(program)
     after("fuse_maps", program)
     while fuse_filters(program, tuning.mask_scatters) | keep_scalars_in_kernels(program):

@@ -83,7 +83,9 @@ def _stay_in_integers(op: ir.Map, definitions: Definitions) -> None:
     if isinstance(body, Load) and body.value.dtype == op.result.dtype and target.high - target.low == 255:
         op.bodies[0] = body
     elif body is not None:
-        op.bodies[0] = scalar.cast(scalar.minimum(scalar.maximum(body, target.low), target.high), op.result.dtype)
+        op.bodies[0] = scalar.cast(
+            scalar.minimum(scalar.maximum(body, target.low), target.high), op.result.dtype
+        )
 
 
 # The operands
@@ -99,12 +101,16 @@ def _on_integers(op: ir.Op, definitions: Definitions, readers: Readers) -> list[
         operands = _operands(b, definitions, given["left"], given["right"], given["bias"], 2, 2, (0, 1, 2))
         routine, order, geometry = "int8_linear", None, {}
     elif op.routine == "convolution" and _suits_int8(op, readers):
-        operands = _operands(b, definitions, given["images"], given["weight"], given["bias"], 1, 0, _CHANNELS_LAST)
+        operands = _operands(
+            b, definitions, given["images"], given["weight"], given["bias"], 1, 0, _CHANNELS_LAST
+        )
         routine, order = "int8_convolution", _CHANNELS_LAST
         geometry = {name: given[name] for name in ("stride", "padding", "dilation", "groups")}
     else:
         return None
-    if operands is None or not same_strides(result.shape, result.strides or (), dense_strides(result.shape, order)):
+    if operands is None or not same_strides(
+        result.shape, result.strides or (), dense_strides(result.shape, order)
+    ):
         return None
     output = {"output_scale": None, "output_zero": None, "low": -math.inf, "high": math.inf}
     b.add(ir.Call([result], routine, {**operands, **geometry, **output, "frozen": True}))
@@ -144,7 +150,10 @@ def _operands(
         if at[0] in weight_integer.free:
             return None
         shape = shape[1:]
-    if not all(extent.is_Integer and extent > 0 for extent in shape) or math.prod(shape) > channels * _MOST_TERMS:
+    if (
+        not all(extent.is_Integer and extent > 0 for extent in shape)
+        or math.prod(shape) > channels * _MOST_TERMS
+    ):
         return None
     if not (zero.free | data.scale.free) <= set(indices_of(samples)):
         return None
@@ -159,11 +168,15 @@ def _operands(
 
     def per_channel(element: Expr) -> Expr | Value:
         channel = at[channel_dim]
-        moved = scalar.substitute(element, {channel: Var(0, channels)}) if isinstance(channel, Var) else element
+        moved = (
+            scalar.substitute(element, {channel: Var(0, channels)}) if isinstance(channel, Var) else element
+        )
         return _number_or_tensor(b, moved, [channels])
 
     def weight_element(i: Sequence[Expr]) -> Expr:
-        return scalar.element(weight_integer, weight.shape, [scalar.lift(0), i[1], i[0]] if channel_dim else i)
+        return scalar.element(
+            weight_integer, weight.shape, [scalar.lift(0), i[1], i[0]] if channel_dim else i
+        )
 
     return {
         "input": b.dense(b.map(x.shape, torch.int8, lambda _: integer), order),

@@ -37,7 +37,9 @@ class _Element:
 
     def combine(self, function: str, other: _Element) -> _Element:
         dtype = torch.promote_types(self.dtype, other.dtype)
-        return _Element(cast(apply(function, cast(self.value, dtype), cast(other.value, dtype)), dtype), dtype)
+        return _Element(
+            cast(apply(function, cast(self.value, dtype), cast(other.value, dtype)), dtype), dtype
+        )
 
     def reciprocal(self) -> _Element:
         dtype = self.dtype if self.dtype.is_floating_point else f32
@@ -224,7 +226,9 @@ def choose(b: Builder, x: Value, low: int, high: int, eps: float, _: torch.dtype
 
 
 @_decomposed("choose_qparams_symmetric.tensor")
-def choose_symmetric(b: Builder, x: Value, low: int, high: int, eps: float, dtype: torch.dtype) -> list[Value]:
+def choose_symmetric(
+    b: Builder, x: Value, low: int, high: int, eps: float, dtype: torch.dtype
+) -> list[Value]:
     least, greatest = _whole_range(b, x)
     scale = maximum(cast(maximum(-least, greatest) / ((high - low) / 2), x.dtype), eps)
     return [b.full([1], f64, scale), b.full([1], torch.int64, 128 if dtype == torch.uint8 else 0)]
