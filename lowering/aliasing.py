@@ -52,12 +52,8 @@ class Aliasing:
         importer.enter(node)
         source: Any = node.args[0]
         base_node = self.view_chain(source)[0]
-        start: Any
-        shape: Any
-        strides: Any
-        _, shape, strides, start = [*importer.fetch(node.args), node.kwargs.get("storage_offset")][:4]
-        if start is None:
-            start = self._storage_offset(source)
+        shape, strides, *given = importer.fetch([*node.args[1:], node.kwargs.get("storage_offset")])
+        start = self._storage_offset(source) if given[0] is None else given[0]
         base_start = importer.traced.size(base_node.meta["val"].storage_offset())
         if start is None or base_start is None or not importer.is_native(source.meta["val"]):
             importer.fall_back(node, "its place in memory is not known")

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from latebind.lowering import scalar
+from latebind.lowering import scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.common import broadcast_shape, broadcast_to
 from latebind.lowering.rules.pointwise import power, sign
 from latebind.lowering.scalar import apply, cast, eq, where
+from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value
 
 Difference = Callable[[Indices, Expr], Expr]
@@ -69,3 +70,35 @@ def cdist_backward(
         return scalar.reduce("add", shape[-1], term)
 
     return b.map([*shape[:-1], left.shape[-1]], b.dtype, element)
+
+
+def _pair_number(b: Builder, first: Expr, second: Expr, rows: Size, pairs: Size) -> Expr:
+    """The place of a pair, `first < second`, when the pairs are listed row by row."""
+    return b.index(apply("shift_right", first * (2 * rows - 3 - first), 1) + second - 1, pairs, False)
+
+
+@lowers("_pdist_forward")
+def pdist(b: Builder, x: Value, order: float) -> Value:
+    rows, square = x.shape[0], cdist(b, x, x, order, None)
+    pairs = b.extent(sizes.floor_div(rows * (rows - 1), 2))
+    return b.scatter(
+        b.empty([pairs], x.dtype),
+        square.shape,
+        lambda i: ([_pair_number(b, i[0], i[1], rows, pairs)], square[i]),
+        unique=True,
+        only=lambda i: i[0] < i[1],
+    )
+
+
+@lowers("_pdist_backward")
+def pdist_backward(b: Builder, grad: Value, x: Value, order: float, distances: Value) -> Value:
+    rows = x.shape[0]
+
+    def as_square(listed: Value) -> Value:
+        def element(i: Indices) -> Expr:
+            place = _pair_number(b, scalar.minimum(*i), scalar.maximum(*i), rows, listed.numel)
+            return scalar.guard(scalar.ne(*i), listed[place], 0)
+
+        return b.map([rows, rows], listed.dtype, element)
+
+    return cdist_backward(b, as_square(grad), x, x, order, as_square(distances))

@@ -90,11 +90,19 @@ ELEMENTARY = [
     lambda x, positive: (x.sinh(), x.cosh(), x.asinh(), positive.acosh()),
     lambda extreme: (extreme.tanh(), extreme.sigmoid()),
     lambda extreme: (extreme.erf(), extreme.erfc()),
-    lambda positive: positive.detach().lgamma(),
+    lambda positive: positive.lgamma(),
     lambda extreme: extreme.relu(),
     lambda x: (F.leaky_relu(x, 0.2), F.elu(x, 0.7), F.softplus(x, 2, 3), F.threshold(x, 0.5, 2)),
     lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.mish(x)),
     lambda x: (F.hardtanh(x), F.hardsigmoid(x * 3), F.hardswish(x * 3)),
+]
+
+SPECIAL = [
+    lambda fraction: ((2 * fraction - 1).erfinv(), torch.special.ndtri(fraction**9)),
+    lambda extreme: (extreme.detach().erfinv(), torch.special.ndtri(extreme.detach())),
+    lambda positive: (positive.digamma(), (positive.detach() - 6.1).digamma()),
+    lambda extreme: (extreme.detach().digamma(), extreme.detach().abs().polygamma(1)),
+    lambda x: (x.i0(), torch.special.i1(x), torch.special.i0e(x * 9), torch.special.i1e(x * 9)),
 ]
 
 REDUCTIONS = [
@@ -347,6 +355,7 @@ LAYERS = [
     lambda images, channels: aten._native_batch_norm_legit_no_training(
         images.detach(), *[channels.detach().abs()] * 4, 0.1, 1e-3
     )[0],
+    lambda x, y, table: F.bilinear(x, y[:, :4], table[:12].view(3, 5, 4), table[13, :3]),
     lambda steps, weights: _recur(torch.lstm, 4, steps, weights),
     lambda steps, weights: _recur(torch.gru, 3, steps, weights, directions=2),
     lambda steps, weights: _recur(torch.rnn_tanh, 1, steps, weights),
@@ -434,6 +443,7 @@ def _rearranged(w, ids):
 # Capture writes these in other terms, or leaves them to ATen, when a size depends on data.
 FIXED_SIZES = [
     lambda x, table: [torch.cdist(x, table[:3], p) for p in (0, 1, 2, 3, math.inf)],
+    lambda x: [F.pdist(x, p) for p in (0, 1, 2, 3, math.inf)],
     lambda signal: F.interpolate(signal, scale_factor=2, mode="linear", align_corners=True),
     lambda kernel: F.interpolate(kernel, (2, 5), mode="bicubic", antialias=True),
     lambda kernel, grid: F.grid_sample(kernel, grid[:4, ..., :2], "bicubic", "border", False),

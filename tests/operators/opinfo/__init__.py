@@ -1,0 +1,1 @@
+"""Runs PyTorch's OpInfo samples through latebind, and compares results and gradients with eager's."""
