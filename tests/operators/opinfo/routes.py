@@ -51,7 +51,7 @@ class Engine:
 
 
 class Dynamic:
-    """`torch.compile(dynamic=True, fullgraph=True)`. A compilation serves each sample that its guards take."""
+    """`torch.compile(dynamic=True, fullgraph=True)`. A compilation serves all that its guards take."""
 
     builds = True
 
