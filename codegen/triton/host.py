@@ -15,9 +15,10 @@ from latebind.codegen.triton import kernels, syntax, tiling
 from latebind.codegen.triton.host_numbers import size_text
 from latebind.codegen.triton.kernels import KernelPrinter
 from latebind.codegen.triton.launches import LaunchPrinter
-from latebind.lowering import fallbacks, ir, library, sizes
+from latebind.lowering import fallbacks, ir, sizes
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import Expr, Failure, Index, Require, indices_of, walk
+from latebind.lowering.library.segments import BAD_OFFSETS
 from latebind.lowering.passes.memory import storage_of
 from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.values import Storage, Value, dense_order, dense_strides
@@ -265,7 +266,7 @@ class _HostPrinter(LaunchPrinter):
 
         named = [f"{name}={argument(item)}" for name, item in op.arguments.items()]
         if op.routine == "checked_offsets":
-            named.append(f"stamp={self.stamp(Failure(RuntimeError, library.BAD_OFFSETS, op.location))}")
+            named.append(f"stamp={self.stamp(Failure(RuntimeError, BAD_OFFSETS, op.location))}")
         self.call(f"library.{op.routine}", ["call", *map(self.window, op.results), *named])
         dtype = next(operand.dtype for operand in op.operands if isinstance(operand, Value))
         self.library_kernels[f"*library.kernels_of({op.routine!r}, {dtype})"] = None
