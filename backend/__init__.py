@@ -13,12 +13,22 @@ from latebind._torch_private import lazy_namespace
 if TYPE_CHECKING:
     from latebind._explain import explain
     from latebind._export.api import export
+    from latebind._mobile.converting import to_executorch
     from latebind._package.building import package
     from latebind._package.container import PackageError
     from latebind._package.loading import load
     from latebind.lowering.errors import CaptureError, CompileError
 
-__all__ = ["CaptureError", "CompileError", "PackageError", "explain", "export", "load", "package"]
+__all__ = [
+    "CaptureError",
+    "CompileError",
+    "PackageError",
+    "explain",
+    "export",
+    "load",
+    "package",
+    "to_executorch",
+]
 
 # Imported on first use, so that a program pays only for the parts that it needs.
 _MODULES = {
@@ -29,6 +39,7 @@ _MODULES = {
     "export": "latebind._export.api",
     "load": "latebind._package.loading",
     "package": "latebind._package.building",
+    "to_executorch": "latebind._mobile.converting",
 }
 
 # torch.export.load looks up the operators that an exported program holds.

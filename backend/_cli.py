@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import latebind
-from latebind._package import container, summary
+from latebind._package import container, files, summary
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,8 +29,20 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("compile", help="compile a program saved by torch.export.save")
     command.add_argument("program", type=Path, help="a .pt2 file")
-    command.add_argument("-o", "--output", type=Path, help="default: the program's name, with .lbp")
-    command.add_argument("--target", default="cpu", help="cpu (the default) or cuda")
+    command.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="an .lbp, or a .pte for ExecuTorch; default: the program's name, with .lbp",
+    )
+    command.add_argument("--target", default="cpu", help="cpu (the default), aarch64 or cuda")
+    command.add_argument(
+        "--capacity",
+        action="append",
+        type=_capacity,
+        metavar="[OUTPUT=]ROWS",
+        help="in a .pte, the room for that output, or for each that has no proven bound",
+    )
     command.set_defaults(command=_compile)
 
     command = commands.add_parser("inspect", help="check and describe a package, running none of its code")
@@ -48,8 +60,16 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("runtime", help="write the C header and library that run packages")
     command.add_argument("-o", "--output", type=Path, required=True, help="a folder")
+    command.add_argument("--target", default="cpu", choices=["cpu", "aarch64"])
     command.set_defaults(command=_runtime)
     return parser
+
+
+def _capacity(text: str) -> tuple[str | None, int]:
+    name, _, rows = text.rpartition("=")
+    if not rows.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected ROWS or OUTPUT=ROWS, but got {text!r}")
+    return name or None, int(rows)
 
 
 def _compile(options: argparse.Namespace) -> None:
@@ -58,15 +78,21 @@ def _compile(options: argparse.Namespace) -> None:
     # First, since this registers the operators that the program may hold.
     from latebind._package.building import package
 
+    output = options.output or options.program.with_suffix(".lbp")
+    if options.capacity and output.suffix != ".pte":
+        raise ValueError("--capacity is for a .pte; the outputs of a package need none")
     with options.program.open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{options.program} is not a program saved by torch.export.save")
     program = torch.export.load(options.program)
-    print(package(program, options.output or options.program.with_suffix(".lbp"), options.target))
+    if output.suffix == ".pte":
+        print(latebind.to_executorch(program, output, options.target, capacity=dict(options.capacity or ())))
+    else:
+        print(package(program, output, options.target))
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    file = container.read(options.package)
+    file = files.read(options.package)
     print(json.dumps(file.manifest, indent=2) if options.json else summary.summarise(file))
 
 
@@ -83,10 +109,11 @@ def _run(options: argparse.Namespace) -> None:
 
 def _runtime(options: argparse.Namespace) -> None:
     from latebind import runtime_ext
-    from latebind._package.cpu_code import c_library
+    from latebind._package import cpu_code, machines
 
-    files = {"include/latebind/package.h": runtime_ext.C_PACKAGE_HEADER, "lib/liblatebind.so": c_library()}
-    for name, source in files.items():
+    library = cpu_code.c_library(machines.for_target(options.target))
+    sources = {"include/latebind/package.h": runtime_ext.C_PACKAGE_HEADER, "lib/liblatebind.so": library}
+    for name, source in sources.items():
         path = options.output / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with container.replacing(path) as file:

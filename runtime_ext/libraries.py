@@ -23,6 +23,12 @@ def xnnpack_path() -> Path | None:
     return _package_file("executorch", "lib/libexecutorch_backend_xnnpack.so")
 
 
+def executorch_folder() -> Path | None:
+    """The wheel's folder, which holds ``include`` and ``lib``."""
+    runtime = _package_file("executorch", "lib/libexecutorch.so")
+    return runtime and runtime.parents[1]
+
+
 def blas_path() -> Path | None:
     """The library through which PyTorch's ``sgemm_`` and ``dgemm_`` can be found.
 

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind._export.flatten import FlatProgram, flatten_program
-from latebind._package import container, cpu_code, interface
+from latebind._package import container, cpu_code, interface, machines
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.errors import CompileError
 
@@ -24,34 +24,44 @@ def package(program: ExportedProgram, path: str | os.PathLike[str], target: str 
     `program` comes from `latebind.export` or `torch.export`. The file at `path` is replaced only once the
     new one is whole. Raises `CompileError`, listing them all, if any operators have no native code.
     """
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(
-            f"latebind.package takes an ExportedProgram, but got {type(program).__name__}."
-            " Call latebind.export(model, args) first."
-        )
-    builder = _builder(target)
     path = Path(path)
-    if not path.parent.is_dir():  # Found now, and not after compiling.
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path.parent))
-
+    check_request("package", program, path)
+    builder = _builder(target)
     flat, blobs = flatten_program(program), container.Blobs()
     lowered = builder.lower(flat)
+    manifest = describe(program, flat, lowered, target, blobs)
+    container.write(path, manifest | builder.add_code(flat, lowered, blobs), blobs)
+    return path
+
+
+def check_request(function: str, program: object, path: Path) -> None:
+    """Finds now what would otherwise fail after compiling."""
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(
+            f"latebind.{function} takes an ExportedProgram, but got {type(program).__name__}."
+            " Call latebind.export(model, args) first."
+        )
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path.parent))
+
+
+def describe(
+    program: ExportedProgram, flat: FlatProgram, lowered: ir.Program, target: str, blobs: container.Blobs
+) -> container.Json:
+    """The members that every manifest has. The weights go into `blobs`."""
     refuse_fallbacks(lowered)
     signature, convention = interface.describe(flat, lowered, argument_names(program))
-    manifest = {
+    return {
         "latebind": importlib.metadata.version("latebind"),
         "target": target,
         "signature": signature,
         "convention": convention,
         "weights": interface.add_weights(flat, lowered, blobs),
-        **builder.add_code(flat, lowered, blobs),
     }
-    container.write(path, manifest, blobs)
-    return path
 
 
 class _Builder(Protocol):
-    """The module that builds one target's code."""
+    """What builds one target's code."""
 
     def lower(self, flat: FlatProgram) -> ir.Program: ...
 
@@ -59,11 +69,13 @@ class _Builder(Protocol):
 
 
 def _builder(target: str) -> _Builder:
-    if target == "cpu":
-        return cpu_code
+    if target in machines.TARGETS:
+        return cpu_code.Builder(machines.for_target(target))
     if target != "cuda":
         problem = f"latebind cannot package for target={target!r}, which is not available."
-        raise CompileError(problem, advice='Use "cpu", for machines of this architecture, or "cuda".')
+        raise CompileError(
+            problem, advice='Use "cpu", for machines of this architecture, "aarch64" or "cuda".'
+        )
     if importlib.util.find_spec("triton") is None:
         raise CompileError(
             'latebind needs Triton for target="cuda".', advice="Install it: pip install triton"

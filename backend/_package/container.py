@@ -53,6 +53,13 @@ class Blobs:
 
 
 def write(path: Path, manifest: Json, blobs: Blobs) -> None:
+    pieces = serialise(manifest, blobs)
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
+def serialise(manifest: Json, blobs: Blobs) -> list[bytes | memoryview]:
+    """The file in pieces, so that no weight is copied."""
     text = json.dumps(manifest, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
     # The zeros at the end are for kernels that read past the last blob.
     body = [text, _padding(_HEADER_SIZE + len(text)), *blobs.pieces, bytes(_ALIGNMENT)]
@@ -60,8 +67,7 @@ def write(path: Path, manifest: Json, blobs: Blobs) -> None:
     checksum = 0
     for piece in checked:
         checksum = zlib.crc32(piece, checksum)
-    with replacing(path) as file:
-        file.writelines([_IDENTITY.pack(MAGIC, FORMAT_VERSION, checksum), *checked])
+    return [_IDENTITY.pack(MAGIC, FORMAT_VERSION, checksum), *checked]
 
 
 @contextlib.contextmanager
@@ -88,7 +94,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 class Container:
     """A checked file. Its memory is a private copy, so nothing that happens to the file reaches it."""
 
-    memory: mmap.mmap
+    memory: mmap.mmap | memoryview
     version: int
     manifest: Json
     blobs_start: int
@@ -107,13 +113,19 @@ def read(path: str | os.PathLike[str]) -> Container:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         file.seek(0)
         file.readinto(memory)
+    return parse(memory, path)
+
+
+def parse(memory: mmap.mmap | memoryview, path: str | os.PathLike[str]) -> Container:
+    if problem := _header_problem(bytes(memory[:_HEADER_SIZE]), len(memory)):
+        raise PackageError(problem, path)
     _, version, checksum = _IDENTITY.unpack_from(memory)
     if zlib.crc32(memoryview(memory)[_IDENTITY.size :]) != checksum:
         raise PackageError("it is damaged or was altered: its checksum does not match", path)
     end = _HEADER_SIZE + _SIZES.unpack_from(memory, _IDENTITY.size)[1]
     try:
-        manifest = json.loads(memory[_HEADER_SIZE:end])
-    except ValueError:
+        manifest = json.loads(bytes(memory[_HEADER_SIZE:end]))
+    except (ValueError, RecursionError):
         raise PackageError("its manifest is not JSON", path) from None
     return Container(memory, version, manifest, end + len(_padding(end)))
 

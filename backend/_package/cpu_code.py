@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import platform
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,27 +12,14 @@ import torch
 from latebind import _cpu, runtime_ext
 from latebind._export.flatten import FlatProgram
 from latebind._package.container import Blobs, Json
+from latebind._package.machines import EXECUTORCH_LIBRARIES, Machine
 from latebind._pipeline import first_gpu
 from latebind.codegen.cpp import print_program
-from latebind.codegen.toolchain import Runtime, Toolchain
 from latebind.lowering import ir
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError
 from latebind.lowering.passes import optimise
 from latebind.lowering.verifier import verify
-from latebind.runtime_ext import libraries
-
-# By architecture, lowest first. The hosts are built for the lowest, since they do the choosing.
-_LEVELS = {"x86_64": ("x86-64", "x86-64-v3", "x86-64-v4"), "aarch64": ("armv8-a",)}
-# What XNNPACK's library links to, in the order in which they load.
-_XNNPACK_NEEDS = ("libexecutorch.so", "libexecutorch_threadpool.so")
-
-
-def _toolchains() -> dict[str, Toolchain]:
-    if sys.platform != "linux" or platform.machine() not in _LEVELS:
-        raise CompileError(f"latebind builds packages on Linux for {' and '.join(_LEVELS)}, but not here.")
-    toolchain = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
-    return {level: toolchain.portable(level) for level in _LEVELS[platform.machine()]}
 
 
 def lower(flat: FlatProgram) -> ir.Program:
@@ -48,55 +34,58 @@ def lower(flat: FlatProgram) -> ir.Program:
     return program
 
 
-def add_code(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
-    """Returns the members of the manifest that locate it."""
-    source, toolchains = print_program(program).source, _toolchains()
-    bundled = _xnnpack() if _uses_xnnpack(program) else {}
-    with ThreadPoolExecutor(len(toolchains) + 1) as pool:
-        code = {level: pool.submit(each.shared_library, source) for level, each in toolchains.items()}
-        host = pool.submit(
-            _cpu.build_python_host, next(iter(toolchains.values())), runtime_ext.PYTHON_PACKAGE_HOST
-        )
-    return {
-        "architecture": platform.machine(),
-        "code": [
-            {"level": level, "data": blobs.add(built.result().read_bytes())} for level, built in code.items()
-        ],
-        "libraries": [{"name": name, "data": blobs.add(data)} for name, data in bundled.items()],
-        "python_host": blobs.add(host.result().read_bytes()),
-    }
+@dataclass(frozen=True)
+class Builder:
+    machine: Machine
+    lower = staticmethod(lower)
+
+    def add_code(self, flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
+        """Returns the members of the manifest that locate it."""
+        machine, source = self.machine, print_program(program).source
+        bundled = _xnnpack(machine) if _uses_xnnpack(program, machine.architecture) else {}
+        with ThreadPoolExecutor(len(machine.levels) + 1) as pool:
+            code = {
+                level: pool.submit(machine.toolchain(level).shared_library, source)
+                for level in machine.levels
+            }
+            host = pool.submit(
+                _cpu.build_python_host, machine.python_toolchain(), runtime_ext.PYTHON_PACKAGE_HOST
+            )
+        return {
+            "architecture": machine.architecture,
+            "code": [
+                {"level": level, "data": blobs.add(built.result().read_bytes())}
+                for level, built in code.items()
+            ],
+            "libraries": [{"name": name, "data": blobs.add(data)} for name, data in bundled.items()],
+            "python_host": blobs.add(host.result().read_bytes()),
+        }
 
 
-def c_library() -> Path:
+def c_library(machine: Machine) -> Path:
     """The library behind `latebind/package.h`. Its threads outlive packages, so it is never unloaded."""
     source = runtime_ext.C_PACKAGE_HOST.read_text(encoding="utf-8")
-    lowest = next(iter(_toolchains().values()))
-    toolchain = Toolchain((*lowest.command, "-Wl,-z,nodelete,-soname,liblatebind.so"), lowest.runtime)
-    return toolchain.shared_library(source, beside=runtime_ext.SOURCES)
+    linked = ["-Wl,-z,nodelete,-soname,liblatebind.so"]
+    return machine.toolchain().shared_library(source, beside=runtime_ext.SOURCES, linked=linked)
 
 
-def _uses_xnnpack(program: ir.Program) -> bool:
+def _uses_xnnpack(program: ir.Program, architecture: str) -> bool:
     def may_use(call: ir.Call) -> bool:
-        is_preferred = call.arguments.get("groups", 1) != 1 or platform.machine() != "x86_64"
+        is_preferred = call.arguments.get("groups", 1) != 1 or architecture != "x86_64"
         wanted = call.arguments.get("frozen") or (call.routine == "convolution" and is_preferred)
         return bool(wanted) and call.results[0].dtype != torch.float64
 
     return any(may_use(op) for op in ir.all_ops(program.body) if isinstance(op, ir.Call))
 
 
-def _xnnpack() -> dict[str, bytes]:
+def _xnnpack(machine: Machine) -> dict[str, bytes]:
     """The libraries under new names of the same length, which spell a hash of their contents.
 
     The dynamic loader matches libraries by name. With their own, these would be mistaken for those of
     whichever ExecuTorch the application has, and the other way round.
     """
-    path = libraries.xnnpack_path()
-    if path is None:
-        raise CompileError(
-            "latebind needs XNNPACK to package this model, and takes it from the executorch wheel.",
-            advice="Install it: pip install 'executorch>=1.5,<1.6'",
-        )
-    files = {name: path.with_name(name).read_bytes() for name in (*_XNNPACK_NEEDS, path.name)}
+    folder = machine.executorch_libraries()
+    files = {name: (folder / name).read_bytes() for name in EXECUTORCH_LIBRARIES}
     stem = "lb" + hashlib.sha256(b"".join(files.values())).hexdigest()[: len("executorch") - 2]
     names = {name: name.replace("executorch", stem) for name in files}
 

@@ -8,13 +8,17 @@ import os
 import platform
 import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from latebind._package import checks, container
-from latebind._package.container import Container, PackageError
+from latebind._mobile import pte, running
+from latebind._package import checks
+from latebind._package.container import Container, Json, PackageError
 from latebind._package.convention import Convention
+from latebind._package.files import read
+from latebind._package.native import open_library
 from latebind._torch_private.allocation import empty_strided_cpu
 from latebind._windows import window
 from latebind.runtime_ext import libraries
@@ -29,12 +33,12 @@ class Package:
     `level` names the code that was chosen for this machine, such as "x86-64-v3" or "sm_90".
     """
 
-    def __init__(self, file: Container) -> None:
-        self.signature, self._convention = file.manifest["signature"], Convention(file.manifest["convention"])
+    def __init__(self, manifest: Json, run: Callable[..., list[Any]], level: str) -> None:
+        self.signature, self._convention = manifest["signature"], Convention(manifest["convention"])
         self._mutated = [n for n, each in enumerate(self.signature["inputs"]) if each["mutated"]]
         self._direct_count = -1 if self._mutated else self._convention.direct_count
         self._result = self._convention.result
-        self._run, self.level = (_open_cuda if file.manifest["target"] == "cuda" else _open_native)(file)
+        self._run, self.level = run, level
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == self._direct_count and not kwargs:
@@ -54,15 +58,24 @@ class Package:
 
 
 def load(path: str | os.PathLike[str]) -> Package:
-    """Loads a file that `latebind.package` wrote. It holds native code, so load only what you trust.
+    """Loads a file that `latebind.package` or `latebind.to_executorch` wrote.
 
-    Raises `PackageError`, before any of that code runs, if it is damaged, too new or for another machine.
+    It holds native code, or has it in the library beside it, so load only what you trust. Raises
+    `PackageError`, before any of that code runs, if it is damaged, too new or for another machine.
     """
-    file = container.read(path)
+    file = read(path)
     try:
-        return Package(file)
+        if isinstance(file, pte.File):
+            _check_architecture(file)
+            return Package(
+                file.manifest, running.Method(file, Path(path)), file.manifest["delegate"]["level"]
+            )
+        opened = (_open_cuda if file.manifest["target"] == "cuda" else _open_native)(file)
+        return Package(file.manifest, *opened)
     except (RuntimeError, OSError, ImportError) as error:
         raise PackageError(error, path) from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise PackageError(f"its manifest is malformed ({error!r})", path) from error
 
 
 def _open_cuda(file: Container) -> tuple[Callable[..., list[Any]], str]:
@@ -72,11 +85,15 @@ def _open_cuda(file: Container) -> tuple[Callable[..., list[Any]], str]:
     return instance, instance.level
 
 
-def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
+def _check_architecture(file: Container) -> None:
     if (built_for := file.manifest["architecture"]) != platform.machine():
         raise RuntimeError(
             f"it was built for the {built_for} architecture, but this machine's is {platform.machine()}"
         )
+
+
+def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
+    _check_architecture(file)
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise RuntimeError("it needs Python's stable ABI, which a free-threaded build does not have")
     helpers = {
@@ -97,12 +114,7 @@ def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
 
 @functools.cache
 def _host(code: bytes) -> Callable[..., Any]:
-    """Loads from memory, as `open_library` in the runtime does and under as unique a path."""
-    with open(os.memfd_create("latebind-host"), "wb") as file:
-        file.write(code)
-        file.flush()
-        steps = "".join(".//" if bit == "1" else "./" for bit in f"{os.fstat(file.fileno()).st_ino:b}"[::-1])
-        function = ctypes.PyDLL(f"/proc/self/fd/{steps}{file.fileno()}").latebind_open
+    function = open_library(code, "latebind-host", ctypes.PyDLL).latebind_open
     function.argtypes = [ctypes.py_object, ctypes.c_void_p, ctypes.c_size_t, ctypes.py_object]
     function.restype = ctypes.py_object
     return function

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from latebind._package.container import Container, Json
 
@@ -20,9 +21,43 @@ def summarise(file: Container) -> str:
         "outputs": map(_tensor, signature["outputs"]),
         "state": (_tensor(each) for each in weights if each["state"]),
         "weights": [f"{len(frozen)} tensors, {sum(stored.values()):,} bytes"],
-        "code": [", ".join(each["level"] for each in manifest["code"])],
-        "libraries": (f"{each['name']}, {each['data']['size']:,} bytes" for each in manifest["libraries"]),
     }
+    if delegate := manifest.get("delegate"):
+        sections["code"] = [f"model {delegate['model']}, in {delegate['library']}, for {delegate['level']}"]
+        return _table(sections | _memory(manifest))
+    sections["code"] = [", ".join(each["level"] for each in manifest["code"])]
+    sections["libraries"] = (
+        f"{each['name']}, {each['data']['size']:,} bytes" for each in manifest["libraries"]
+    )
+    return _table(sections)
+
+
+def conversion_report(path: Path, manifest: Json) -> str:
+    delegate = manifest["delegate"]
+    return _table({"wrote": [f"{path}, {delegate['library']}, {delegate['sources']}/"]} | _memory(manifest))
+
+
+def _memory(manifest: Json) -> dict[str, Iterable[str]]:
+    """What a .pte sets aside for each output, and why."""
+    delegate = manifest["delegate"]
+
+    def line(output: Json, room: Json) -> str:
+        limit = {
+            "fixed": "a fixed size",
+            "proven": f"proven at most {room['sizes']}",
+            "set": f"capacity {room['capacity']:,}, as set",
+            "default": f"capacity {room['capacity']:,}, by default, as no bound is proven",
+            "too large": f"capacity {room['capacity']:,}, by default, as its proven bound is too large",
+        }[room["basis"]]
+        return f"{_tensor(output)}, {limit}, {room['bytes']:,} bytes"
+
+    return {
+        "outputs": map(line, manifest["signature"]["outputs"], delegate["outputs"]),
+        "planned": [f"{delegate['planned_bytes']:,} bytes; intermediate values take what each call needs"],
+    }
+
+
+def _table(sections: Mapping[str, Iterable[str]]) -> str:
     return "\n".join(
         f"{'' if number else heading:10} {_printable(line)}"
         for heading, lines in sections.items()

@@ -113,12 +113,7 @@ void to_value(const lbp_tensor& tensor, const Input& input, lb_value& value) {
   std::copy_n(tensor.sizes, tensor.rank, value.sizes);
   if (tensor.strides) std::copy_n(tensor.strides, tensor.rank, value.strides);
   else set_contiguous_strides(value);
-  if (input.is_integer && tensor.rank == 0 && tensor.dtype == LBP_INT64) {
-    if (!tensor.data)
-      fail(LB_VALUE_ERROR, "argument '%s': expected data, but got a null pointer", input.name.c_str());
-    memcpy(&value.integer, tensor.data, sizeof value.integer);
-    value.rank = -1;
-  }
+  if (input.is_integer) read_integer(input, value);
 }
 
 lbp_tensor to_tensor(lb_host* host, lb_value value) {

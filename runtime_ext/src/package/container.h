@@ -80,6 +80,7 @@ class Container {
 
   Blob blob(const Json& place) const {
     const size_t offset = place["offset"].index(blobs_.size + 1);
+    if (offset % kAlignment) malformed("a blob is not aligned");
     return {blobs_.data + offset, place["size"].index(blobs_.size - offset + 1)};
   }
 

@@ -4,16 +4,9 @@
 #include <optional>
 
 #include "latebind/lock.h"
-#include "package/signature.h"
+#include "package/weights.h"
 
 namespace lb::package {
-
-// Contiguous, and padded like scratch memory. State is a weight that calls write to.
-struct Weight {
-  size_t argument;
-  void* data;
-  bool is_state;
-};
 
 class Instance {
  public:

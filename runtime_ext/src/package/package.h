@@ -13,10 +13,7 @@ class Package {
   explicit Package(const Container& file) {
     check_target(file);
     Signature signature(file["signature"]);
-    std::vector<Weight> weights;
-    for (const Json& weight : file["weights"].items())
-      weights.push_back({weight["argument"].index(signature.argument_count), file.blob(weight["data"]).data,
-                         weight["state"].boolean()});
+    std::vector<Weight> weights = read_weights(file["weights"], signature, file);
     const Json& code = best_code(file["code"]);
     level_ = code["level"].string();
 

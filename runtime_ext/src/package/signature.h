@@ -24,6 +24,15 @@ struct Input {
   int rank() const { return is_integer ? -1 : int(extents.size()); }
 };
 
+// Outside Python an integer arrives as an int64 tensor of rank 0. Any other is left for `check` to refuse.
+inline void read_integer(const Input& input, lb_value& value) {
+  if (value.rank != 0 || value.dtype != LB_INT64) return;
+  if (!value.data)
+    fail(LB_VALUE_ERROR, "argument '%s': expected data, but got a null pointer", input.name.c_str());
+  memcpy(&value.integer, value.data, sizeof value.integer);
+  value.rank = -1;
+}
+
 struct Output {
   std::string name;
   lb_dtype dtype;

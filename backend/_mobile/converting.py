@@ -1,0 +1,83 @@
+"""`latebind.to_executorch`: from an exported program to a .pte, its library and the library's sources."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torch.export import ExportedProgram
+
+from latebind._export.flatten import flatten_program
+from latebind._mobile import delegate, memory, pte, schema
+from latebind._package import building, container, cpu_code, machines, summary
+from latebind.codegen.cpp import print_program
+from latebind.lowering.errors import CompileError
+
+
+def to_executorch(
+    program: ExportedProgram,
+    path: str | os.PathLike[str],
+    target: str = "cpu",
+    *,
+    capacity: memory.Capacity = None,
+) -> Path:
+    """Compiles `program` for ExecuTorch, and reports on stderr what memory it planned.
+
+    For "model.pte" it also writes "libmodel.so", which holds the code, and "model-sources/", a CMake project
+    that builds that library with any other toolchain.
+
+    An output has room for its proven bound. `capacity` is the room for those that have none, in rows: the
+    product of the sizes that vary. A dict sets it by the output's name, with `None` for the rest.
+    """
+    path = Path(path)
+    building.check_request("to_executorch", program, path)
+    if target not in machines.TARGETS:
+        problem = f"latebind cannot convert for target={target!r}, which is not available."
+        raise CompileError(problem, advice='Use "cpu", for machines of this architecture, or "aarch64".')
+    machine = machines.for_target(target)
+
+    flat, blobs = flatten_program(program), container.Blobs()
+    memory.require_maxima(flat)
+    lowered = cpu_code.lower(flat)
+    manifest = building.describe(program, flat, lowered, target, blobs)
+    outputs = memory.plan_outputs(manifest["signature"], lowered, capacity)
+    model = delegate.Model(machine, print_program(lowered).source, manifest)
+    library, sources = pte.library_beside(path), path.with_name(f"{path.stem}-sources")
+    manifest["architecture"] = machine.architecture
+    manifest["delegate"] = {
+        "version": pte.PAYLOAD_VERSION,
+        "model": model.id,
+        "level": model.level,
+        "library": library.name,
+        "sources": sources.name,
+        "outputs": outputs,
+        "planned_bytes": memory.planned_bytes(outputs),
+    }
+    payload = container.serialise(manifest, blobs)
+    size = sum(map(len, payload))
+    plan = schema.program(manifest["signature"], outputs, size)
+    files = {path: [pte.head(plan, size), *payload], library: [model.build().read_bytes()]}
+    _write_together(files | {sources / name: [text] for name, text in model.project(path.stem).items()})
+    print(summary.conversion_report(path, manifest), file=sys.stderr)
+    return path
+
+
+def _write_together(files: Mapping[Path, Sequence[bytes | memoryview]]) -> None:
+    """No file is replaced until all are written, and the first is replaced last."""
+    folders = sorted({folder for path in files for folder in path.parents if not folder.is_dir()})
+    try:
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+        with contextlib.ExitStack() as staged:
+            for path, pieces in files.items():
+                file = staged.enter_context(container.replacing(path))
+                file.writelines(pieces)
+                file.flush()
+    except BaseException:
+        for folder in reversed(folders):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise

@@ -1,0 +1,132 @@
+"""A model's native library, which holds its code and the delegate, and the CMake project that builds it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from latebind import runtime_ext
+from latebind._package import machines
+from latebind._package.container import Json
+from latebind.codegen import cache
+from latebind.codegen.cpp import syntax
+
+# The two ways in which a kernel names a function of XNNPACK.
+_XNNPACK_FUNCTION = re.compile(r'(?<!#define )\bLB_FIND\((\w+)\)|"xnn_(\w+)"')
+# The delegate runs before the processor is checked, so it must share no inline function with the kernels.
+_OWN_NAMESPACE = "-Dlb=lb_delegate"
+_DEFINITIONS = ("C10_USING_CUSTOM_GENERATED_MACROS", "ET_EVENT_TRACER_ENABLED", "ET_USE_THREADPOOL", "NDEBUG")
+
+_REGISTRATION = """\
+// Registers the model with the delegate when the library loads.
+#include "executorch/model.h"
+
+#ifndef LB_LEVEL
+#define LB_LEVEL ""
+#endif
+
+extern "C" {{
+extern const lb_program latebind_program;
+{declarations}}}
+
+namespace {{
+const lb_symbol symbols[] = {{
+{symbols}    {{nullptr, nullptr}}}};
+
+const char interface[] =
+{interface};
+}}  // namespace
+
+extern "C" {{
+__attribute__((visibility("default"))) lb_model latebind_model_{id} = {{
+    "{id}", &latebind_program, interface, LB_LEVEL, symbols}};
+}}
+
+static const bool registered = lb::delegate::register_model(latebind_model_{id});
+"""
+
+
+class Model:
+    """Its `id` covers the code and the layout of the weights, but not their values."""
+
+    def __init__(self, machine: machines.Machine, source: str, manifest: Json) -> None:
+        self._machine, self._source = machine, source
+        self._interface = {name: manifest[name] for name in ("signature", "weights")}
+        self._kernel_files = machine.compiler.files_for(source, runtime_ext.SOURCES)
+        self._kernel_texts = [path.read_text(encoding="utf-8") for path in self._kernel_files]
+        self.id = cache.key_of(source, json.dumps(self._interface))[:16]
+        has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        self.level = "x86-64-v3" if machine.architecture == "x86_64" and has_avx2 else machine.levels[0]
+        found = (
+            match[1] or match[2] for text in self._kernel_texts for match in _XNNPACK_FUNCTION.finditer(text)
+        )
+        self._functions = sorted({f"xnn_{name}" for name in found})
+
+    def build(self) -> Path:
+        lowest, toolchain = self._machine.toolchain(), self._machine.toolchain(self.level)
+        headers = machines.installed_executorch() / "include"
+        flags = [
+            *(f"-D{name}" for name in _DEFINITIONS),
+            f"-DEXECUTORCH_RELEASE={importlib.metadata.version('executorch')}",  # for the cache's key
+            *("-fno-rtti", _OWN_NAMESPACE, f"-I{headers}"),
+            f"-I{headers / 'executorch/runtime/core/portable_type/c10'}",
+        ]
+        own = [_OWN_NAMESPACE, f'-DLB_LEVEL="{self.level}"']
+        backend = runtime_ext.DELEGATE.read_text(encoding="utf-8")
+        with ThreadPoolExecutor(2) as pool:
+            objects = [
+                pool.submit(lowest.object_file, backend, flags, runtime_ext.SOURCES),
+                pool.submit(lowest.object_file, self._registration(), own, runtime_ext.SOURCES),
+            ]
+        linked = [
+            *(str(each.result()) for each in objects),
+            *self._executorch(),
+            "-Wl,-Bsymbolic,-z,nodelete",
+        ]
+        return toolchain.shared_library(self._source, linked=linked)
+
+    def _executorch(self) -> list[str]:
+        """How to link it. For another machine, empty libraries of the same names do as well."""
+        names = machines.EXECUTORCH_LIBRARIES[: None if self._functions else -1]
+        if self._machine.is_foreign:
+            build = self._machine.toolchain().shared_library
+            empty = [str(build("", linked=[f"-Wl,-soname,{name}"])) for name in names]
+            return ["-Wl,--push-state,--no-as-needed", *empty, "-Wl,--pop-state,-rpath,$ORIGIN"]
+        folder = self._machine.executorch_libraries()
+        return [*(str(folder / name) for name in names), "-Xlinker", f"-rpath=$ORIGIN:{folder}"]
+
+    def _registration(self) -> str:
+        text = json.dumps(self._interface, ensure_ascii=False).replace('{"name": ', '\n{"name": ')
+        return _REGISTRATION.format(
+            id=self.id,
+            declarations="".join(f"void {name}();\n" for name in self._functions),
+            symbols="".join(f'    {{"{name}", {name}}},\n' for name in self._functions),
+            interface="\n".join(f"    {syntax.string(line)}" for line in text.split("\n")),
+        )
+
+    def project(self, stem: str) -> dict[str, bytes]:
+        """The files of the CMake project, by their paths in its folder."""
+        backend = runtime_ext.DELEGATE.read_text(encoding="utf-8")
+        paths = {runtime_ext.DELEGATE, *self._machine.compiler.files_for(backend, runtime_ext.SOURCES)}
+        root = runtime_ext.INCLUDE.parent
+        files = {
+            str(path.relative_to(root)): path.read_bytes() for path in sorted({*paths, *self._kernel_files})
+        }
+        files |= {"program.cpp": self._source.encode(), "model.cpp": self._registration().encode()}
+        name = re.sub(r"[^\w.+-]", "_", stem, flags=re.ASCII)
+        settings = {
+            "NAME": f"latebind_{name}",
+            "FILE": f'"{name}"',
+            "ID": self.id,
+            "USES_XNNPACK": "ON" if self._functions else "OFF",
+            "SOURCES": " ".join(each for each in files if each.endswith(".cpp")),
+        }
+        files["model.cmake"] = "".join(
+            f"set(MODEL_{key} {value})\n" for key, value in settings.items()
+        ).encode()
+        return files | {"CMakeLists.txt": runtime_ext.DELEGATE_PROJECT.read_bytes()}

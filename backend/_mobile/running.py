@@ -1,0 +1,162 @@
+"""Runs a .pte on PyTorch's tensors, through ExecuTorch's own Python binding."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import platform
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latebind._mobile import pte
+from latebind._package import checks, native
+
+_CPU = torch.device("cpu")
+_LARGEST_SIZE = 2**31 - 1  # The binding cuts sizes to 32 bits.
+# Beyond this many elements, `clone` wakes PyTorch's threads, which then compete with ExecuTorch's.
+_MOST_CLONED = 32768
+# By `lb_status`.
+_EXCEPTIONS = {2: IndexError, 3: ValueError, 6: ZeroDivisionError}
+
+
+class _Failure(ctypes.Structure):
+    _fields_ = (("status", ctypes.c_int32), ("message", ctypes.c_char * 1024))
+
+
+class _Model(ctypes.Structure):
+    """The start of `lb_model`."""
+
+    _fields_ = (("unread", ctypes.c_void_p * 5), ("last_failure", ctypes.CFUNCTYPE(ctypes.POINTER(_Failure))))
+
+
+# By id. ExecuTorch cannot forget a backend, so a library stays loaded.
+_models: dict[str, _Model] = {}
+
+
+class Method:
+    """From the inputs of the signature to its outputs. Calls take turns, since they share planned memory."""
+
+    def __init__(self, file: pte.File, path: Path) -> None:
+        self._signature, delegate = file.manifest["signature"], file.manifest["delegate"]
+        if delegate["version"] != pte.PAYLOAD_VERSION:
+            raise RuntimeError(
+                f"its payload has version {delegate['version']}, but latebind reads {pte.PAYLOAD_VERSION}"
+            )
+        # What `executorch.runtime` wraps. That takes seconds to import, and always clones the outputs.
+        binding = importlib.import_module("executorch.extension.pybindings._C")
+        self._model = _load_model(path, delegate["model"], delegate["library"])
+        self._file, self._turn = file, threading.Lock()  # The method reads the weights from the file's bytes.
+        self._take_failure()
+        try:
+            self._method = binding._load_program_from_buffer(file.whole).load_method("forward")
+        except RuntimeError as error:
+            raise self._take_failure() or error from None
+        inputs = self._signature["inputs"]
+        self._dtypes = [
+            None if each["value"] is not None else getattr(torch, each["dtype"]) for each in inputs
+        ]
+        self._repeats = [
+            (n, room["same_as"]) for n, room in enumerate(delegate["outputs"]) if room["same_as"] is not None
+        ]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        outputs = self._run(inputs) if self._are_plain(inputs) else self._run_converted(inputs)
+        for position, earlier in self._repeats:
+            outputs[position] = (*inputs, *outputs)[earlier]
+        return outputs
+
+    def _are_plain(self, inputs: tuple[Any, ...]) -> bool:
+        """Whether the binding sees all that there is to them. The delegate checks their sizes."""
+        if len(inputs) != len(self._dtypes):
+            return False
+        for x, dtype in zip(inputs, self._dtypes, strict=True):
+            if not (
+                type(x) is torch.Tensor
+                and x.dtype is dtype
+                and x.is_cpu
+                and x.layout is torch.strided
+                and not (x.is_nested or x.is_neg() or x.is_conj())
+                and x.is_contiguous()
+                and 0 < x.numel() <= _LARGEST_SIZE
+            ):
+                return False
+        return True
+
+    def _checked(self, inputs: tuple[Any, ...]) -> list[Any]:
+        return checks.checked_inputs(self._signature, inputs, [_CPU] * len(inputs))
+
+    def _run_converted(self, inputs: tuple[Any, ...]) -> list[Any]:
+        described, given = self._signature["inputs"], self._checked(inputs)
+        passed = tuple(_plain(x, each["name"]) for x, each in zip(given, described, strict=True))
+        outputs = self._run(passed)
+        for each, original, copy in zip(described, given, passed, strict=True):
+            if each["mutated"] and not original.is_contiguous():
+                original.detach().copy_(copy)
+        return outputs
+
+    def _run(self, inputs: tuple[Any, ...]) -> list[Any]:
+        with self._turn:
+            try:
+                return list(map(_copied, self._method(inputs, False)))
+            except RuntimeError as error:
+                failure = self._take_failure() or error
+        # ExecuTorch refuses some sizes before the delegate can say what is wrong with them.
+        self._checked(
+            tuple(x.item() if dtype is None else x for x, dtype in zip(inputs, self._dtypes, strict=True))
+        )
+        raise failure
+
+    def _take_failure(self) -> Exception | None:
+        failure = self._model.last_failure().contents
+        status, failure.status = failure.status, 0
+        return (
+            _EXCEPTIONS.get(status, RuntimeError)(failure.message.decode(errors="replace"))
+            if status
+            else None
+        )
+
+
+def _plain(value: Any, name: str) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        return torch.tensor(value, dtype=torch.int64, device=_CPU)
+    if max(value.shape, default=0) > _LARGEST_SIZE:
+        raise checks.refusal(name, f"sizes of at most {_LARGEST_SIZE}", list(value.shape))
+    return value.detach().as_subclass(torch.Tensor).contiguous()
+
+
+def _copied(output: Any) -> Any:
+    """The next call overwrites the planned memory."""
+    if not isinstance(output, torch.Tensor):
+        return output
+    if output.numel() <= _MOST_CLONED:
+        return output.clone()
+    copy = torch.empty_like(output)
+    ctypes.memmove(copy.data_ptr(), output.data_ptr(), output.nbytes)
+    return copy
+
+
+def _load_model(path: Path, model: str, written_as: str) -> _Model:
+    """From the library named after the .pte, or, if that was renamed, from the one written with it."""
+    library, symbol = pte.library_beside(path), f"latebind_model_{model}"
+    found = next((each for each in (library, path.with_name(written_as)) if each.is_file()), None)
+    if found is None:
+        raise RuntimeError(f"its library, {library}, is missing")
+    code = found.read_bytes()
+    if (architecture := native.architecture_of(code)) != platform.machine():
+        problem = (
+            f"was built for the {architecture} architecture" if architecture else "is truncated or damaged"
+        )
+        raise RuntimeError(f"its library, {found}, {problem}")
+    if f"{symbol}\0".encode() not in code:
+        raise RuntimeError(
+            f"it is paired with the wrong library: {found} does not hold model {model}."
+            " Use the library that was written beside it, or build that from its sources"
+        )
+    if model not in _models:
+        _models[model] = _Model.in_dll(native.open_library(code, found.name), symbol)
+    if not _models[model].last_failure:
+        raise RuntimeError("ExecuTorch has no room for another backend")
+    return _models[model]

@@ -1,0 +1,38 @@
+// How a compiled model makes itself known to the delegate. Each model's `model.cpp` defines one.
+#pragma once
+
+#include "latebind/abi.h"
+
+// Libraries from different releases pass these to each other, so a change needs a new backend name.
+extern "C" {
+
+struct lb_symbol {
+  const char* name;
+  void (*address)();
+};
+
+struct lb_failure {
+  lb_status status;
+  char message[LB_MESSAGE_SIZE];
+};
+
+struct lb_model {
+  const char* id;  // a hash of the code and the interface, by which a .pte names them
+  const lb_program* program;
+  // JSON: the signature, and where each weight lies in the payload. It is here, and not read from the
+  // .pte, so that no file can make the code run on memory of the wrong size.
+  const char* interface;
+  const char* level;          // what the processor must support, or "" for the toolchain's default
+  const lb_symbol* symbols;   // the functions of XNNPACK that it calls, up to a null name
+  lb_failure* (*last_failure)();  // this thread's; null until the model is registered
+  lb_model* next;
+};
+
+}  // extern "C"
+
+namespace lb::delegate {
+
+// Also registers the backend with ExecuTorch, unless another model's library has.
+bool register_model(lb_model& model);
+
+}  // namespace lb::delegate

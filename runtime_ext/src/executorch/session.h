@@ -1,0 +1,162 @@
+// One loaded method of a .pte: the host that runs a program on ExecuTorch's values and threads.
+#pragma once
+
+#include <executorch/runtime/core/evalue.h>
+#include <executorch/runtime/core/exec_aten/util/tensor_util.h>
+#include <executorch/runtime/kernel/thread_parallel_interface.h>
+
+#include <algorithm>
+
+#include "executorch/model.h"
+#include "executorch/payload.h"
+#include "package/instance.h"
+
+namespace lb::delegate {
+
+using executorch::aten::ScalarType;
+using executorch::aten::SizesType;
+using executorch::aten::Tensor;
+using executorch::runtime::EValue;
+using executorch::runtime::resize_tensor;
+
+// By lb_dtype.
+inline constexpr ScalarType kScalarTypes[LB_OPAQUE] = {
+    ScalarType::Bool,  ScalarType::Byte,   ScalarType::Char,         ScalarType::Short,
+    ScalarType::Int,   ScalarType::Long,   ScalarType::Half,         ScalarType::BFloat16,
+    ScalarType::Float, ScalarType::Double, ScalarType::ComplexFloat, ScalarType::ComplexDouble};
+
+// Like a method, it serves one call at a time.
+class Session : lb_host {
+ public:
+  Session(const lb_model& model, std::unique_ptr<Payload> payload)
+      : lb_host{}, model_(model), payload_(std::move(payload)) {
+    const package::Json interface = package::Json::parse(model.interface);
+    package::Signature signature(interface["signature"]);
+    std::vector<package::Weight> weights = package::read_weights(interface["weights"], signature, payload_->file);
+    take_state(weights);
+    values_.resize(signature.inputs.size() + signature.outputs.size());
+    for (const package::Json& output : payload_->file["delegate"]["outputs"].items())
+      capacities_.push_back(output["capacity"].index(INT64_MAX));
+    if (capacities_.size() != signature.outputs.size()) package::malformed("outputs");
+    instance_.emplace(*model.program, std::move(signature), std::move(weights));
+    set_callbacks();
+  }
+
+  // `arguments` are the inputs, then the outputs.
+  void run(executorch::runtime::Span<EValue*> arguments) {
+    if (arguments.size() != values_.size())
+      fail(LB_VALUE_ERROR, "expected %zu inputs and outputs, but got %zu", values_.size(), arguments.size());
+    const package::Signature& signature = instance_->signature;
+    const size_t count = signature.inputs.size();
+    for (size_t n = 0; n < count; ++n) read_input(*arguments[n], signature.inputs[n], values_[n]);
+    signature.check(values_.data());
+
+    struct Ending {
+      Arena& arena;
+      bool succeeded;
+      ~Ending() { arena.end_call(succeeded); }
+    } ending{arena_, false};
+    threads = int32_t(greater(executorch::extension::get_thread_count(), 1));
+    instance_->run(this, values_.data(), values_.data() + count);
+    for (size_t n = 0; n < signature.outputs.size(); ++n)
+      write_output(values_[count + n], signature.outputs[n], capacities_[n], *arguments[count + n]);
+    ending.succeeded = true;
+  }
+
+ private:
+  static Session& self(lb_host* host) { return *static_cast<Session*>(host); }
+
+  void set_callbacks() {
+    parallel = [](lb_host*, int32_t count, void (*task)(void*, int32_t), void* closure) {
+      static_cast<void>(executorch::extension::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+        for (int64_t n = begin; n < end; ++n) task(closure, int32_t(n));
+      }));
+    };
+    allocate_scratch = [](lb_host* host, size_t bytes) { return self(host).arena_.allocate(bytes); };
+    free_scratch = release_tensor = [](lb_host* host, void* block) { self(host).arena_.release(block); };
+    allocate_tensor = [](lb_host* host, lb_value* tensor) {
+      tensor->offset = 0, tensor->is_whole = true;
+      tensor->data = tensor->owner = self(host).arena_.allocate(package::byte_count(*tensor));
+      return tensor->data ? LB_OK : LB_OUT_OF_MEMORY;
+    };
+    find_symbol = [](lb_host* host, const char* name) -> void* {
+      const lb_symbol* symbol = self(host).model_.symbols;
+      while (symbol->name && strcmp(symbol->name, name)) ++symbol;
+      return reinterpret_cast<void*>(symbol->address);
+    };
+  }
+
+  // The payload may be read-only, and shared with other loads. Buffers that were tied stay so.
+  void take_state(std::vector<package::Weight>& weights) {
+    for (package::Weight& weight : weights) {
+      if (!weight.is_state || std::any_of(state_.begin(), state_.end(),
+                                          [&](const Bytes& copy) { return copy.get() == weight.data; }))
+        continue;
+      const package::Weight stored = weight;
+      state_.push_back(allocate_bytes(stored.size));
+      if (!state_.back()) fail(LB_OUT_OF_MEMORY, "cannot allocate %zu bytes", stored.size);
+      memcpy(state_.back().get(), stored.data, stored.size);
+      for (package::Weight& each : weights)
+        if (each.is_state && each.data == stored.data && each.size == stored.size) each.data = state_.back().get();
+    }
+  }
+
+  static void read_input(EValue& given, const package::Input& input, lb_value& value) {
+    if (!given.isTensor() || given.toTensor().dim() > LB_MAX_RANK)
+      fail(LB_VALUE_ERROR, "argument '%s': expected a tensor", input.name.c_str());
+    const Tensor& tensor = given.toTensor();
+    value.data = tensor.mutable_data_ptr(), value.owner = &given, value.offset = 0, value.is_whole = true;
+    value.dtype = std::find(kScalarTypes, kScalarTypes + LB_OPAQUE, tensor.scalar_type()) - kScalarTypes;
+    value.rank = int32_t(tensor.dim());
+    std::copy_n(tensor.sizes().begin(), value.rank, value.sizes);
+    package::set_contiguous_strides(value);
+    if (input.is_integer) package::read_integer(input, value);
+  }
+
+  void write_output(const lb_value& value, const package::Output& output, i64 capacity, EValue& result) {
+    if (value.rank < 0) {
+      result = value.dtype == LB_FLOAT64 ? EValue(value.real)
+               : value.dtype == LB_BOOL  ? EValue(value.integer != 0)
+                                         : EValue(value.integer);
+      return;
+    }
+    check_capacity(value, output, capacity);
+    SizesType sizes[LB_MAX_RANK];
+    std::copy_n(value.sizes, value.rank, sizes);
+    if (!result.isTensor() || result.toTensor().scalar_type() != kScalarTypes[value.dtype] ||
+        resize_tensor(result.toTensor(), {sizes, size_t(value.rank)}) != executorch::runtime::Error::Ok ||
+        (result.toTensor().numel() && !result.toTensor().const_data_ptr()))
+      fail(LB_RUNTIME_ERROR, "the .pte has no memory that fits '%s'", output.name.c_str());
+    lb_value planned = value;
+    planned.data = result.toTensor().mutable_data_ptr();
+    package::set_contiguous_strides(planned);
+    package::copy_elements(planned, value);
+  }
+
+  // A capacity limits the product of the sizes that vary.
+  static void check_capacity(const lb_value& value, const package::Output& output, i64 capacity) {
+    const char* name = output.name.c_str();
+    i64 rows = package::byte_count(value) ? 1 : 0;
+    for (int dim = 0; dim < value.rank; ++dim) {
+      if (value.sizes[dim] > INT32_MAX)
+        fail(LB_RUNTIME_ERROR, "'%s' has a size of %lld, which ExecuTorch cannot hold", name,
+             (long long)value.sizes[dim]);
+      if (output.sizes[dim] < 0) rows *= value.sizes[dim];
+    }
+    if (rows > capacity)
+      fail(LB_RUNTIME_ERROR,
+           "'%s' needs a capacity of %lld, but has %lld.\n"
+           "Convert the model with a larger one: latebind.to_executorch(..., capacity={\"%s\": ...}).",
+           name, (long long)rows, (long long)capacity, name);
+  }
+
+  const lb_model& model_;
+  const std::unique_ptr<Payload> payload_;
+  std::vector<Bytes> state_;
+  std::vector<i64> capacities_;
+  std::vector<lb_value> values_;  // a call's inputs, then its outputs
+  Arena arena_;
+  std::optional<package::Instance> instance_;  // last, so that it is destroyed before its weights
+};
+
+}  // namespace lb::delegate
