@@ -130,10 +130,9 @@ def _growth(rows: Sequence[Row]) -> str:
     for key, points in _series(rows).items():
         if {"1x", "10x"} <= points.keys():
             pair = points["10x"], points["1x"]
-            times = (factor(*(row.seconds.get(r) for row in pair)) for r in (key[1], "eager"))
-            peaks = (
-                factor(*(row.peak_bytes.get(r) for row in pair), _MEGABYTE / 2) for r in (key[1], "eager")
-            )
+            both = pair[0].route, "eager"
+            times = (factor(*(row.seconds.get(r) for row in pair)) for r in both)
+            peaks = (factor(*(row.peak_bytes.get(r) for row in pair), _MEGABYTE / 2) for r in both)
             body.append([*key, factor(*(row.input_bytes for row in pair)), *times, *peaks])
     header = ["Workload", "Route", "Input", "Our time", "Eager's time", "Our memory", "Eager's memory"]
     return _table(header, body, labels=2)

@@ -1,34 +1,70 @@
-"""The folders import each other only in the directions that the architecture allows."""
+"""The folders depend on each other, and on PyTorch's private names, only as the architecture allows."""
 
 import ast
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from latebind import _torch_release
+
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 MAY_IMPORT = {
     "lowering": ("latebind.lowering",),
     "codegen": ("latebind.codegen", "latebind.lowering"),
     "runtime_ext": ("latebind.runtime_ext",),
     "backend": ("latebind",),
 }
+# A private name has a part that starts with one underscore. These are documented, or stable across releases.
+PRIVATE = re.compile(r"torch(\.\w+)*\._[A-Za-z]")
+SPELT_AS_PRIVATE = ("torch._check", "torch.ops.", "torch.utils._pytree")
 
 
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def sources(folder):
+    found = {path: ast.parse(path.read_text()) for path in (ROOT / folder).rglob("*.py")}
+    assert found
+    return found.items()
+
+
+def names_used(tree):
+    """What a file imports, and the dotted names that it spells out from `torch`."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would hide its direction"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and (name := ast.unparse(node)).startswith("torch."):
+            yield name
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_point_downwards_and_never_at_inductor(folder):
-    files = list((ROOT / folder).rglob("*.py"))
-    assert files
-    for path in files:
-        for name in imported_names(path):
-            assert not name.startswith("latebind") or name.startswith(MAY_IMPORT[folder]), (
-                f"{path} imports {name}"
-            )
-            assert not name.startswith("torch._inductor"), f"{path} imports {name}"
+def test_imports_point_downwards_and_private_names_stay_together(folder):
+    for path, tree in sources(folder):
+        for name in names_used(tree):
+            assert not name.startswith("latebind") or name.startswith(MAY_IMPORT[folder]), (path, name)
+            assert not name.startswith("torch._inductor"), (path, name)
+            if PRIVATE.match(name) and not name.startswith(SPELT_AS_PRIVATE):
+                assert "torch_private" in str(path.relative_to(ROOT)), (path, name)
+
+
+def test_the_project_lists_every_package():
+    setuptools = PROJECT["tool"]["setuptools"]
+    found = {
+        ".".join([package, *path.parent.relative_to(ROOT / folder).parts])
+        for package, folder in setuptools["package-dir"].items()
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert sorted(setuptools["packages"]) == sorted(found)
+
+
+def test_the_declared_releases_of_pytorch_are_the_accepted_ones():
+    (major, oldest), (_, newest) = _torch_release.OLDEST, _torch_release.NEWEST
+    assert f"torch>={major}.{oldest},<{major}.{newest + 1}" in PROJECT["project"]["dependencies"]
+    for version in (f"{major}.{oldest}.0+cpu", f"{major}.{newest}.0a0+git1"):
+        _torch_release.check(version)
+    for version in (f"{major}.{oldest - 1}.1", f"{major}.{newest + 1}.0", f"{major + 1}.0.0"):
+        with pytest.raises(ImportError, match=rf"supports torch {major}\.{oldest} to .* {version} is"):
+            _torch_release.check(version)
