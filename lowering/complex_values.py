@@ -12,7 +12,7 @@ from latebind.lowering import ir, positions, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr, Load, Var, indices_of
 from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.values import Value, dense_strides
 
 Planes = tuple[Value, Value]
 
@@ -53,8 +53,7 @@ def interleaved(b: Builder, real: Value, imaginary: Value) -> Value:
 
 def from_planes(b: Builder, real: Value, imaginary: Value) -> Value:
     pairs = interleaved(b, real, imaginary)
-    z = _as_complex(b, pairs) or _as_complex(b, b.copy(pairs))
-    assert z is not None
+    z = _as_complex(b, pairs) or _stored(b, pairs, range(real.rank))
     b.once(("planes", z), lambda: (real, imaginary))
     return z
 
@@ -63,10 +62,14 @@ def copy(b: Builder, x: Value, order: Sequence[int] | None = None) -> Value:
     """`Builder.copy` for a real or a complex tensor."""
     if not x.dtype.is_complex:
         return b.copy(x, order)
-    pairs = interleaved(b, *planes(b, x))
-    z = _as_complex(b, b.copy(pairs, None if order is None else [*order, x.rank]))
-    assert z is not None
-    return z
+    return _stored(b, interleaved(b, *planes(b, x)), range(x.rank) if order is None else order)
+
+
+def _stored(b: Builder, pairs: Value, order: Sequence[int]) -> Value:
+    """A complex tensor in new memory, dense with its dimensions in `order`."""
+    shape, memory = pairs.shape[:-1], b.copy(pairs, [*order, pairs.rank - 1])
+    z = Value(pairs.dtype.to_complex(), shape, pairs.device, dense_strides(shape, order))
+    return b.add(ir.View([z], memory, sizes.ZERO)).result
 
 
 def _as_complex(b: Builder, pairs: Value) -> Value | None:
