@@ -20,8 +20,9 @@ EXHAUSTIVE = os.environ.get("LATEBIND_TEST_EXHAUSTIVE") == "1"
 SENSITIVE_TO_DTYPE = ("arithmetic", "logic", "reductions", "order")
 # Their gradients are PyTorch's formulas over operators that have rows of their own.
 WITHOUT_BACKWARD_RULES = ("arithmetic", "logic", "order", "creation", "products", "complex")
-# Random numbers, shared memory and Python's control flow do not fit in a row.
-TESTED_ELSEWHERE = ("aten::native_dropout", "aten::as_strided_scatter", "higher_order::latebind_")
+# Shared memory, Python's control flow, random numbers and quantised models do not fit in a row.
+TESTED_ELSEWHERE = ("aten::as_strided_scatter", "higher_order::latebind_")
+MODULES_TESTED_ELSEWHERE = (".dropout", ".random_numbers", ".quantised")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -63,6 +64,7 @@ def test_other_dtypes(family, dtypes):
 
 def test_every_rule_has_a_row():
     reached = set().union(*(main_batch(family).rules_used() for family in FAMILIES))
+    reached |= {x.lower for x in RULES.values() if x.lower.__module__.endswith(MODULES_TESTED_ELSEWHERE)}
     missing = [name for name, rule in RULES.items() if rule.lower not in reached]
     # A complex operator that has a real rule too is mostly that rule, once for each plane.
     missing += [

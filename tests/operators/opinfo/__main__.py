@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 import warnings
+import zlib
 from pathlib import Path
 
 import torch
@@ -90,6 +91,7 @@ def main():
     parser.add_argument("names", nargs="*", help="operators, as OpInfo names them; all by default")
     parser.add_argument("--route", choices=ROUTES, default="dynamic")
     parser.add_argument("--cap", type=int, help="the most compilations for each operator and dtype")
+    parser.add_argument("--choose", type=int, help="run only this many operators, the same ones each time")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--journal", type=Path, default=Path("build/opinfo.jsonl"))
     parser.add_argument("--again", nargs="+", choices=OUTCOMES, default=[], help="outcomes to run again")
@@ -97,6 +99,8 @@ def main():
     ops = [op for op in operators() if not options.names or {op.name, op.full_name} & set(options.names)]
     if unknown := set(options.names) - {name for op in ops for name in (op.name, op.full_name)}:
         parser.error(f"OpInfo has no operator named {', '.join(sorted(unknown))}")
+    if options.choose is not None:
+        ops = sorted(ops, key=lambda op: zlib.crc32(op.full_name.encode()))[: options.choose]
 
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
