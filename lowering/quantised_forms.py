@@ -149,19 +149,12 @@ class Definitions:
             case other:
                 integer, zero = operands(other, "sub", _ZERO)
         integer = unconverted(integer)
-        if not (isinstance(integer, Load) and integer.value.dtype in BYTES and self._is_whole(zero, count)):
+        zero = unconverted(zero)
+        if not (isinstance(integer, Load) and integer.value.dtype in BYTES):
             return None
-        return Dequantised(integer, scalar.cast(zero, torch.int32), scalar.cast(scale, torch.float32))
-
-    def _is_whole(self, number: Expr, count: Size) -> bool:
-        if not number.dtype.is_floating_point:
-            return True
-        match self.expanded(number, count):
-            case Const(value):
-                return float(value).is_integer() and abs(value) < 1 << 16
-            case Convert(operand):
-                return self._is_whole(operand, count)
-        return False
+        if zero.dtype.is_floating_point and not (isinstance(zero, Const) and zero.value in range(-255, 256)):
+            return None
+        return Dequantised(integer, scalar.cast(zero, torch.int64), scalar.cast(scale, torch.float32))
 
     def constants(self, elements: list[Expr]) -> list[Value] | None:
         """The frozen inputs that these are computed from, or None if they can change between calls."""

@@ -1,8 +1,8 @@
 """Products of int8 tensors, summed exactly.
 
 A scale or a zero point is a number, or a tensor with one for each sample or output channel. With an
-`output_scale` the result is int8, and the bias is first rounded to the scale of the sums. `low` and `high`
-clamp the result. The weights, their parameters and the bias are computed from `constants` alone.
+`inverse_scale` the result is quantised to int8. `low` and `high` then clamp it. The weights, their parameters
+and the bias are computed from `constants` alone.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def _finished(
     input_scale: Tensor | float,
     weight_scale: Tensor | float,
     bias: Tensor | None,
-    output_scale: float | None,
+    inverse_scale: float | None,
     output_zero: int | None,
     low: float,
     high: float,
@@ -39,14 +39,10 @@ def _finished(
 ) -> Tensor:
     """`sums` has its channels last."""
     unit = _leading(input_scale, sums.dim()).double() * weight_scale
-    shift = torch.zeros(()) if bias is None else bias
-    if output_scale is None or output_zero is None:
-        return (sums * unit + shift).float().clamp(low, high)
-    ratio = (unit / output_scale).float()
-    steps = (sums + (shift / unit).round()).float() * ratio
-    # Where that rounding could move the result by half a step, the bias stays as it is.
-    steps = steps if (ratio < 1).all() else (sums * unit + shift) / output_scale
-    return (steps.round() + output_zero).clamp(low, high).to(torch.int8)
+    real = (sums * unit + (0 if bias is None else bias)).float()
+    if inverse_scale is None or output_zero is None:
+        return real.clamp(low, high)
+    return ((real * inverse_scale).round() + output_zero).clamp(low, high).to(torch.int8)
 
 
 @routine

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -100,7 +101,7 @@ def _on_integers(op: ir.Op, definitions: Definitions, readers: Readers) -> list[
     if op.routine == "matmul":
         operands = _operands(b, definitions, given["left"], given["right"], given["bias"], 2, 2, (0, 1, 2))
         routine, order, geometry = "int8_linear", None, {}
-    elif op.routine == "convolution" and _suits_int8(op, readers):
+    elif op.routine == "convolution" and _is_planar(given):
         operands = _operands(
             b, definitions, given["images"], given["weight"], given["bias"], 1, 0, _CHANNELS_LAST
         )
@@ -108,25 +109,25 @@ def _on_integers(op: ir.Op, definitions: Definitions, readers: Readers) -> list[
         geometry = {name: given[name] for name in ("stride", "padding", "dilation", "groups")}
     else:
         return None
-    if operands is None or not same_strides(
-        result.shape, result.strides or (), dense_strides(result.shape, order)
-    ):
+    strides = dense_strides(result.shape, order)
+    if operands is None or not same_strides(result.shape, result.strides or (), strides):
         return None
-    output = {"output_scale": None, "output_zero": None, "low": -math.inf, "high": math.inf}
+    if geometry and given["weight"].shape[1] == 1 and given["groups"].value > 1:
+        # XNNPACK's one depthwise kernel is from static int8 to int8. Floats beat its general kernel.
+        is_static = all(isinstance(operands[name], Const) for name in ("input_scale", "input_zero"))
+        if not (is_static and any(quantised(each.bodies[0]) for each in _followers(result, readers))):
+            return None
+    output = {"inverse_scale": None, "output_zero": None, "low": -math.inf, "high": math.inf}
     b.add(ir.Call([result], routine, {**operands, **geometry, **output, "frozen": True}))
     return b.block.ops
 
 
-def _suits_int8(op: ir.Call, readers: Readers) -> bool:
-    given = op.arguments
+def _is_planar(given: dict[str, Any]) -> bool:
+    """Whether it is an ordinary convolution in one or two dimensions, with a fixed geometry."""
     settings = [*given["stride"], *given["padding"], *given["dilation"], given["groups"]]
     if given["transposed"] or not all(isinstance(setting, Const) for setting in settings):
         return False
-    if given["images"].shape[2] != 1 or given["padding"][0].value != 0:
-        return False
-    # XNNPACK has no depthwise kernel from int8 to float, and its general one is slower than floats are.
-    is_depthwise = given["weight"].shape[1] == 1 and given["groups"].value > 1
-    return not is_depthwise or any(quantised(each.bodies[0]) for each in _followers(op.result, readers))
+    return given["images"].shape[2] == 1 and given["padding"][0].value == 0
 
 
 def _operands(
@@ -192,7 +193,7 @@ def _operands(
 
 def _number_or_tensor(b: Builder, element: Expr, shape: Sequence[Size]) -> Expr | Value:
     if not element.free:
-        return element if isinstance(element, Const) else b.copy(b.full((), element.dtype, element))[()]
+        return element
     return b.dense(b.map(shape, element.dtype, lambda _: element))
 
 
@@ -221,12 +222,9 @@ def _followers(value: Value, readers: Readers) -> list[ir.Map]:
 def _absorb_followers(call: ir.Call, readers: Readers) -> None:
     """Has the routine clamp and quantise, which leaves its followers only moving data."""
     given, chain = call.arguments, _followers(call.result, readers)
-    is_static = isinstance(given["input_scale"], Const) and isinstance(given["input_zero"], Const)
     floats: list[ir.Op] = [call]
     for op in chain:
         target = quantised(op.bodies[0])
-        if target and not is_static:
-            return
         bounds = clamped(target.operand if target else op.bodies[0])
         given["low"], given["high"] = bounds.limit(given["low"]), bounds.limit(given["high"])
         op.bodies[0] = bounds.operand
@@ -238,12 +236,12 @@ def _absorb_followers(call: ir.Call, readers: Readers) -> None:
 
 def _quantise_in(call: ir.Call, target: Quantised) -> None:
     given = call.arguments
-    given["output_scale"], given["output_zero"] = 1 / target.inverse_scale, target.zero
+    given["inverse_scale"], given["output_zero"] = target.inverse_scale, target.zero
     given["low"], given["high"] = target.of(given["low"]), target.of(given["high"])
 
 
 def _retype(chain: Sequence[Any]) -> None:
     """Makes int8 every tensor that passes along a chain of moves."""
-    for writer, reader in zip(chain, chain[1:], strict=False):
+    for writer, reader in itertools.pairwise(chain):
         writer.results[0] = replace(writer.result, dtype=torch.int8, formula=None)
         reader.bodies[0] = Load(writer.result, reader.bodies[0].indices)

@@ -60,9 +60,8 @@ def _clamp(x: Expr, low: ExprLike, high: ExprLike) -> Expr:
 def _check_range(low: Any, high: Any, dtype: torch.dtype) -> None:
     if not dtypes.is_integer(dtype):
         raise Unsupported(f"it quantises to {dtypes.name(dtype)}")
-    if isinstance(low, int) and isinstance(high, int):
-        if low < dtypes.lowest(dtype) or high > dtypes.highest(dtype):
-            raise Unsupported(f"its range does not fit {dtypes.name(dtype)}")
+    if isinstance(low, int) and (low < dtypes.lowest(dtype) or high > dtypes.highest(dtype)):
+        raise Unsupported(f"its range does not fit {dtypes.name(dtype)}")
 
 
 def _number(b: Builder, given: Any) -> Expr:

@@ -19,14 +19,14 @@ def _quantisation(host: Host, scale: Any, zero: Any) -> str:
             return syntax.braced([host.pointer(given)])
         return syntax.braced(["nullptr", host.number(scalar.cast(given, dtype))])
 
-    return f"int8::Quantisation{syntax.braced([each(scale, torch.float32), each(zero, torch.int32)])}"
+    return f"int8::Quantisation{syntax.braced([each(scale, torch.float32), each(zero, torch.int64)])}"
 
 
 def _operands(host: Host, op: ir.Call) -> list[str]:
     given = op.arguments
     output = [given["low"], given["high"]]
-    if given["output_scale"] is not None:
-        output += [given["output_scale"], given["output_zero"]]
+    if given["inverse_scale"] is not None:
+        output += [given["inverse_scale"], given["output_zero"]]
     numbers = (host.number(scalar.cast(number, torch.float32)) for number in output)
     return [
         "host",

@@ -17,14 +17,13 @@ struct Each {
 // An integer q stands for (q - zero) * scale.
 struct Quantisation {
   Each<f32> scale;
-  Each<i32> zero;
+  Each<i64> zero;
 };
 
-// The result is clamped to [low, high]. An i8 result is quantised before that, and needs an input whose
-// quantisation is the same for every sample and call.
+// An i8 result is round(sum * inverse_scale) + zero. Either kind is then clamped to [low, high].
 struct Output {
   f32 low, high;
-  f32 scale = 1, zero = 0;
+  f32 inverse_scale = 1, zero = 0;
 };
 
 // The tensors that the weight, its quantisation and the bias come from. Those are packed again if these move.
@@ -43,7 +42,8 @@ void linear(lb_host* host, View<Out, 3> out, Output output, View<const i8, 3> in
             View<const i8, 2> weight, Quantisation of_weight, const f32* bias, const Constants& constants,
             WeightCache* cache);
 
-// Views are in the logical order N, C, 1, H, W. Images are dense and channels-last in memory.
+// Views are in the logical order N, C, 1, H, W. Images are dense and channels-last in memory. A depthwise
+// convolution with an i8 result needs an input whose quantisation is the same for every sample and call.
 template <class Out>
 void convolution(lb_host* host, View<Out, 5> out, Output output, View<const i8, 5> input, Quantisation of_input,
                  View<const i8, 5> weight, Quantisation of_weight, const f32* bias, const Constants& constants,

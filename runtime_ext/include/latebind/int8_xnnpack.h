@@ -13,43 +13,34 @@ struct SampleScale {
 constexpr int kExtraSampleScales = 15;
 
 template <class... Rest>
-using CreateLinear = Status (*)(size_t inputs, size_t outputs, size_t input_stride, size_t output_stride, Rest...);
-
-template <class... Rest>
 using CreateWindowed = Status (*)(uint32_t top, uint32_t right, uint32_t bottom, uint32_t left,
                                   uint32_t kernel_height, uint32_t kernel_width, uint32_t stride_height,
                                   uint32_t stride_width, uint32_t dilation_height, uint32_t dilation_width,
-                                  uint32_t groups, size_t group_inputs, size_t group_outputs, size_t input_stride,
-                                  size_t output_stride, Rest...);
-
-// Input zero and scale, weight scales, weight, bias, output zero and scale, low, high, flags.
-template <template <class...> class Create>
-using GivingInt8 = Create<i8, f32, const f32*, const i8*, const i32*, i8, f32, i8, i8, uint32_t, WeightStore*,
-                          Operator*>;
-
-// Weight scales, weight, bias, low, high, flags.
-template <template <class...> class Create>
-using GivingFloats = Create<const f32*, const i8*, const f32*, f32, f32, uint32_t, WeightStore*, Operator*>;
+                                  uint32_t groups, size_t group_inputs, size_t group_outputs,
+                                  size_t input_stride, size_t output_stride, Rest...);
 
 using ReshapeWindowed = Status (*)(Operator, size_t batch, size_t height, size_t width, size_t* workspace_size,
                                    size_t* out_height, size_t* out_width, void* pool);
 
 // Each member is the function whose name is "xnn_" and its own.
 struct Int8Api {
-  GivingInt8<CreateLinear> create_fully_connected_nc_qs8_qc8w;
-  Status (*reshape_fully_connected_nc_qs8_qc8w)(Operator, size_t rows, void* pool);
-  Status (*setup_fully_connected_nc_qs8_qc8w)(Operator, const i8* input, i8* output);
-
-  GivingFloats<CreateLinear> create_fully_connected_nc_qd8_f32_qc8w;
+  Status (*create_fully_connected_nc_qd8_f32_qc8w)(size_t inputs, size_t outputs, size_t input_stride,
+                                                   size_t output_stride, const f32* scales, const i8* weight,
+                                                   const f32* bias, f32 low, f32 high, uint32_t flags,
+                                                   WeightStore*, Operator*);
   Status (*reshape_fully_connected_nc_qd8_f32_qc8w)(Operator, size_t rows, size_t* workspace_size, void* pool);
   Status (*setup_fully_connected_nc_qd8_f32_qc8w)(Operator, const i8* input, f32* output, void* workspace,
                                                   const SampleScale*);
 
-  GivingInt8<CreateWindowed> create_convolution2d_nhwc_qs8_qc8w;
+  // Input zero and scale, weight scales, weight, bias, output zero and scale, low, high, flags.
+  CreateWindowed<i8, f32, const f32*, const i8*, const i32*, i8, f32, i8, i8, uint32_t, WeightStore*, Operator*>
+      create_convolution2d_nhwc_qs8_qc8w;
   ReshapeWindowed reshape_convolution2d_nhwc_qs8_qc8w;
   Status (*setup_convolution2d_nhwc_qs8_qc8w)(Operator, void* workspace, const i8* input, i8* output);
 
-  GivingFloats<CreateWindowed> create_convolution2d_nhwc_qd8_f32_qc8w;
+  // Weight scales, weight, bias, low, high, flags.
+  CreateWindowed<const f32*, const i8*, const f32*, f32, f32, uint32_t, WeightStore*, Operator*>
+      create_convolution2d_nhwc_qd8_f32_qc8w;
   ReshapeWindowed reshape_convolution2d_nhwc_qd8_f32_qc8w;
   Status (*setup_convolution2d_nhwc_qd8_f32_qc8w)(Operator, void* workspace, const i8* input, f32* output,
                                                   const SampleScale*);
@@ -58,9 +49,6 @@ struct Int8Api {
 #define LB_FIND(name)                                                                \
   name = reinterpret_cast<decltype(name)>(host->find_symbol(host, "xnn_" #name));    \
   if (!name) fail(LB_RUNTIME_ERROR, "this XNNPACK lacks xnn_" #name ". Use that of executorch 1.5.")
-    LB_FIND(create_fully_connected_nc_qs8_qc8w);
-    LB_FIND(reshape_fully_connected_nc_qs8_qc8w);
-    LB_FIND(setup_fully_connected_nc_qs8_qc8w);
     LB_FIND(create_fully_connected_nc_qd8_f32_qc8w);
     LB_FIND(reshape_fully_connected_nc_qd8_f32_qc8w);
     LB_FIND(setup_fully_connected_nc_qd8_f32_qc8w);

@@ -1,8 +1,12 @@
 // Threads share a layer as tiles, each run by a copy of an XNNPACK operator. The copies share packed weights.
-// What XNNPACK would refuse or get wrong, such as a weight's zero point, runs in a plain loop instead.
+//
+// XNNPACK's operators from int8 to int8 round the bias to an integer, which moves some results a step away from
+// eager's. So tiles come out as floats and are quantised while in cache, except in a depthwise convolution, for
+// which there is no such kernel. What XNNPACK cannot do, such as a weight's zero point, runs in a plain loop.
 #include "latebind/int8.h"
 
 #include "latebind/int8_xnnpack.h"
+#include "latebind/simd.h"
 
 namespace lb::int8 {
 namespace {
@@ -26,6 +30,19 @@ const xnnpack::Int8Api& int8_api(lb_host* host) {
 bool is_usable_scale(f32 scale) { return scale > 0 && __builtin_isnormal(scale); }
 bool fits_int8(i64 number) { return number == i8(number); }
 
+i64 padded(i64 bytes) { return (bytes / LB_SCRATCH_PADDING + 2) * LB_SCRATCH_PADDING; }
+
+void quantise(i8* to, const f32* from, i64 count, const Output output) {
+  const Vec<f32> low = output.low - output.zero, high = output.high - output.zero;
+  // Adding this rounds to an integer, which it leaves in the low bits. An odd zero point would upset the ties.
+  constexpr f32 kRounder = 0x1.8p23f;
+  const i32 zero = i32(output.zero);
+  for_lanes(0, count, [&](i64 i, auto lanes) LB_LAMBDA {
+    const Vec<f32> steps = load(from + i, lanes) * output.inverse_scale;
+    store(to + i, reinterpret<i32>(detail::below(detail::above(steps, low), high) + kRounder) + zero, lanes);
+  });
+}
+
 // A convolution. A linear layer is one whose images are single pixels.
 struct Layer {
   void* out;
@@ -42,8 +59,11 @@ struct Layer {
   i64 inputs() const { return weight.size[1] * geometry.groups; }
   i64 outputs() const { return weight.size[0]; }
   i64 terms() const { return weight.size[1] * weight.size[2] * weight.size[3]; }
+  bool stays_in_integers() const { return gives_int8 && geometry.groups > 1 && weight.size[1] == 1; }
   i64 out_bytes() const { return gives_int8 ? sizeof(i8) : sizeof(f32); }
   char* out_at(i64 element) const { return static_cast<char*>(out) + element * out_bytes(); }
+  bool varies_by_sample() const { return of_input.scale.array || of_input.zero.array; }
+  SampleScale scale_of(i64 sample) const { return {i32(of_input.zero[sample]), of_input.scale[sample]}; }
   f32 shift(i64 channel) const { return bias ? bias[channel] : 0; }
   f64 unit(i64 sample, i64 channel) const { return f64(of_input.scale[sample]) * of_weight.scale[channel]; }
   double work(i64 pixels) const { return double(pixels) * outputs() * (terms() + 16) / 24; }
@@ -64,39 +84,42 @@ struct Layer {
       if (!__builtin_isfinite(shift(channel))) return false;
       // XNNPACK adds the bias to the sums, in int32. Rounding it must not move the result by half a step.
       const f64 room = INT32_MAX - 255.0 * 128 * terms(), step = unit(0, channel);
-      if (gives_int8 && !(step < output.scale && __builtin_fabs(shift(channel)) < room * step)) return false;
+      const bool fits = step * output.inverse_scale < 1 && __builtin_fabs(shift(channel)) < room * step;
+      if (stays_in_integers() && !fits) return false;
     }
-    return output.low < output.high;
+    return output.low < output.high && (!stays_in_integers() || is_usable_scale(1 / output.inverse_scale));
   }
 
   bool samples_suit_xnnpack() const {
     bool suits = true;
-    for (i64 sample = 0; sample < (of_input.scale.array || of_input.zero.array ? samples : 1); ++sample)
+    for (i64 sample = 0; sample < (varies_by_sample() ? samples : 1); ++sample)
       suits &= is_usable_scale(of_input.scale[sample]) && fits_int8(of_input.zero[sample]);
     return suits;
   }
+};
 
-  // Calls one of XNNPACK's `create` functions for some channels. `shape` is its leading arguments.
-  template <class GivingInt8, class GivingFloats, class... Shape>
-  xnnpack::Status create(const OperatorPool& pool, xnnpack::WeightStore* store, Operator* made, i64 first,
-                         i64 count, GivingInt8 giving_int8, GivingFloats giving_floats, Shape... shape) const {
-    const HeapArray<i8> ordered(pool.is_packed() ? 0 : count * terms());
-    const HeapArray<f32> scales(count), shifts(count);
-    const HeapArray<i32> steps(count);
-    if (!pool.is_packed()) order_weights(ordered, first, count);
+// Some output channels of a layer, as XNNPACK's `create` functions take them.
+struct Channels {
+  Channels(const Layer& l, const OperatorPool& pool, i64 first, i64 count)
+      : weight(pool.is_packed() ? 0 : count * l.terms()), scales(count), bias(count), integer_bias(count),
+        low(l.gives_int8 ? -xnnpack::kUnbounded : l.output.low),
+        high(l.gives_int8 ? xnnpack::kUnbounded : l.output.high) {
+    if (!pool.is_packed()) l.order_weights(weight, first, count);
     for (i64 n = 0; n < count; ++n) {
-      scales[n] = of_weight.scale[first + n], shifts[n] = shift(first + n);
-      if (gives_int8) steps[n] = i32(__builtin_rint(shifts[n] / unit(0, first + n)));
+      scales[n] = l.of_weight.scale[first + n], bias[n] = l.shift(first + n);
+      if (l.stays_in_integers()) integer_bias[n] = i32(__builtin_rint(bias[n] / l.unit(0, first + n)));
     }
-    if (!gives_int8) return giving_floats(shape..., scales, ordered, shifts, output.low, output.high, 0, store, made);
-    return giving_int8(shape..., i8(of_input.zero.all), of_input.scale.all, scales, ordered, steps, i8(output.zero),
-                       output.scale, i8(output.low), i8(output.high), 0, store, made);
   }
+
+  const HeapArray<i8> weight;
+  const HeapArray<f32> scales, bias;
+  const HeapArray<i32> integer_bias;
+  const f32 low, high;  // of floats
 };
 
 // The plain loop
 
-f64 centred_dot(const i8* x, i32 x_zero, const i8* w, i32 w_zero, i64 count) {
+f64 centred_dot(const i8* x, i64 x_zero, const i8* w, i64 w_zero, i64 count) {
   constexpr int kChunk = 16;  // a fixed count, which compilers vectorise
   i64 products = 0, x_sum = 0, w_sum = 0, k = 0;
   for (; k + kChunk <= count; k += kChunk) {
@@ -127,12 +150,12 @@ void run_plainly(lb_host* host, const Layer& l) {
             if (y >= 0 && y < l.in_size[0] && x >= 0 && x < l.in_size[1])
               sum += centred_dot(group + ((sample * l.in_size[0] + y) * l.in_size[1] + x) * l.inputs(),
                                  l.of_input.zero[sample], w, l.of_weight.zero[channel], depth);
-        f64 value = sum * l.unit(sample, channel) + l.shift(channel);
-        if (l.gives_int8) value = __builtin_rint(value / l.output.scale) + l.output.zero;
+        f32 value = sum * l.unit(sample, channel) + l.shift(channel);
+        if (l.gives_int8) value = __builtin_rintf(value * l.output.inverse_scale) + l.output.zero;
         value = value < l.output.low ? l.output.low : value > l.output.high ? l.output.high : value;
         const i64 at = pixel * l.outputs() + channel;
         if (l.gives_int8) static_cast<i8*>(l.out)[at] = value == value ? i8(value) : 0;
-        else static_cast<f32*>(l.out)[at] = f32(value);
+        else static_cast<f32*>(l.out)[at] = value;
       }
     }
   });
@@ -175,55 +198,65 @@ void run_linear(lb_host* host, const Layer& l, const Constants& constants, Weigh
   const xnnpack::Int8Api& xnn = int8_api(host);
   const i64 m = l.samples, n = l.outputs(), k = l.inputs();
   // With few rows, threads share the channels. Reading the weights takes as long as a few more rows.
-  constexpr i64 kFewRows = 16, kReadCost = 3, kRowMultiple = 12;
+  constexpr i64 kFewRows = 16, kReadCost = 3, kRowMultiple = 16, kTileFloats = 6144;
   const auto packed = packed_for(l, constants, cache, threads_for(host, l.work(kFewRows)));
   if (!packed->suits || !l.samples_suit_xnnpack()) return run_plainly(host, l);
 
+  const i64 width = packed->width;
   const auto borrow = [&](i64 slice, const auto& use) {
     OperatorPool& pool = packed->pools[slice];
-    const i64 first = slice * packed->width, count = lesser(packed->width, n - first);
     use(OperatorPool::Loan(pool, api, [&](xnnpack::WeightStore* store, Operator* made) {
-      return l.create(pool, store, made, first, count, xnn.create_fully_connected_nc_qs8_qc8w,
-                      xnn.create_fully_connected_nc_qd8_f32_qc8w, k, count, k, n);
+      const i64 count = lesser(width, n - slice * width);
+      const Channels c(l, pool, slice * width, count);
+      return xnn.create_fully_connected_nc_qd8_f32_qc8w(k, count, k, l.gives_int8 ? count : n, c.scales,
+                                                        c.weight, c.bias, c.low, c.high, 0, store, made);
     }));
   };
   if (packed->needs_preparing(host->threads))
     for (i64 slice = 0; slice < packed->slices; ++slice)
       prepare_copies(host->threads, [&](const auto& use) { borrow(slice, use); });
 
-  // Taken whether or not it is needed, so that where an input lies never makes the host allocate.
-  const Scratch<i8> copy(host, m * k);
-  const bool ends_page = !xnnpack::can_over_read(l.input + m * k);
-  const i8* input = ends_page ? static_cast<const i8*>(memcpy(copy, l.input, m * k)) : l.input;
-  const i64 scale_count = l.gives_int8 ? 0 : m + xnnpack::kExtraSampleScales;
-  const Scratch<SampleScale> scales(host, scale_count);
-  for (i64 row = 0; row < scale_count; ++row)
-    scales[row] = {l.of_input.zero[lesser(row, m - 1)], l.of_input.scale[lesser(row, m - 1)]};
+  const i64 tile_rows = greater(2, lesser(16, kTileFloats / width / kRowMultiple)) * kRowMultiple;
+  const i64 scale_bytes = padded((tile_rows + xnnpack::kExtraSampleScales) * sizeof(SampleScale));
+  const i64 float_bytes = padded(l.gives_int8 ? tile_rows * width * sizeof(f32) : 0);
+  const i64 own_bytes = scale_bytes + float_bytes + padded(tile_rows * k);
+  const Scratch<char> scratch(host, host->threads * own_bytes);
 
-  const auto run_tile = [&](i64 slice, i64 begin, i64 end) {
+  const auto run_rows = [&](i64 slice, i64 begin, i64 end, int thread) {
+    char* const own = scratch + thread * own_bytes;
+    SampleScale* const scales = reinterpret_cast<SampleScale*>(own);
+    f32* const floats = reinterpret_cast<f32*>(own + scale_bytes);
+    const i64 count = lesser(width, n - slice * width);
     borrow(slice, [&](Operator op) {
-      void* to = l.out_at(begin * n + slice * packed->width);
-      if (l.gives_int8) {
-        check(xnn.reshape_fully_connected_nc_qs8_qc8w(op, end - begin, nullptr));
-        check(xnn.setup_fully_connected_nc_qs8_qc8w(op, input + begin * k, static_cast<i8*>(to)));
-      } else {
+      for (i64 first = begin; first < end; first += tile_rows) {
+        const i64 rows = lesser(tile_rows, end - first);
+        if (first == begin || l.varies_by_sample())
+          for (i64 row = 0; row < rows + xnnpack::kExtraSampleScales; ++row)
+            scales[row] = l.scale_of(lesser(first + row, m - 1));
+        const i8* from = l.input + first * k;
+        if ((m - first - rows) * k < xnnpack::kOverRead && !xnnpack::can_over_read(from + rows * k))
+          from = static_cast<const i8*>(memcpy(own + scale_bytes + float_bytes, from, rows * k));
+        void* const place = l.out_at(first * n + slice * width);
         size_t workspace = 0;
-        check(xnn.reshape_fully_connected_nc_qd8_f32_qc8w(op, end - begin, &workspace, nullptr));
+        check(xnn.reshape_fully_connected_nc_qd8_f32_qc8w(op, rows, &workspace, nullptr));
         if (workspace) fail(LB_RUNTIME_ERROR, "XNNPACK wants a workspace for an int8 linear layer");
-        check(xnn.setup_fully_connected_nc_qd8_f32_qc8w(op, input + begin * k, static_cast<f32*>(to), nullptr,
-                                                        scales + begin));
+        f32* const to = l.gives_int8 ? floats : static_cast<f32*>(place);
+        check(xnn.setup_fully_connected_nc_qd8_f32_qc8w(op, from, to, nullptr, scales));
+        check(api.run_operator(op, nullptr));
+        const i64 runs = count == n ? 1 : rows;
+        for (i64 run = 0; l.gives_int8 && run < runs; ++run)
+          quantise(static_cast<i8*>(place) + run * n, floats + run * count, rows / runs * count, l.output);
       }
-      check(api.run_operator(op, nullptr));
     });
   };
   const int threads = threads_for(host, l.work(m + kReadCost));
-  if (packed->slices >= threads && m < 8 * kRowMultiple * threads) {
-    parallel_for(host, threads, packed->slices, 1, [&](i64 begin, i64 end, int) {
-      for (i64 slice = begin; slice < end; ++slice) run_tile(slice, 0, m);
+  if (packed->slices >= threads && m < 4 * kRowMultiple * threads) {
+    parallel_for(host, threads, packed->slices, 1, [&](i64 begin, i64 end, int thread) {
+      for (i64 slice = begin; slice < end; ++slice) run_rows(slice, 0, m, thread);
     });
   } else {
-    parallel_for(host, threads, m, m < 4 * kRowMultiple * threads ? 1 : kRowMultiple, [&](i64 begin, i64 end, int) {
-      for (i64 slice = 0; slice < packed->slices; ++slice) run_tile(slice, begin, end);
+    parallel_for(host, threads, m, 4, [&](i64 begin, i64 end, int thread) {
+      for (i64 slice = 0; slice < packed->slices; ++slice) run_rows(slice, begin, end, thread);
     });
   }
 }
@@ -232,25 +265,26 @@ void run_linear(lb_host* host, const Layer& l, const Constants& constants, Weigh
 // one size whatever the batch, since XNNPACK allocates whenever the size of its input changes.
 struct Bands {
   int axis;
-  i64 count, lines;  // of one image's result
-  i64 in_size[2];
+  i64 count;  // in one image
+  i64 in_size[2], out_size[2];
 
   Bands(const lb_host* host, const Layer& l) : axis(l.out_size[0] == 1) {
-    constexpr i64 kBandBytes = 65536, kLeastPixels = 96;
+    constexpr i64 kBandBytes = 65536, kLeastPixels = 48;
     const i64 total = l.out_size[axis], across = l.out_size[1 - axis];
-    const i64 line_bytes = across * greater(l.inputs(), l.outputs() * l.out_bytes());
+    const i64 line_bytes = across * greater(l.inputs(), l.outputs() * (l.stays_in_integers() ? 1 : sizeof(f32)));
     const i64 threads = threads_for(host, l.work(total * across));
     const i64 most_lines = greater(ceil_div(kLeastPixels, across), kBandBytes / line_bytes);
-    lines = ceil_div(total, ceil_div(ceil_div(total, most_lines), threads) * threads);
-    count = ceil_div(total, lines);
+    out_size[axis] = ceil_div(total, ceil_div(ceil_div(total, most_lines), threads) * threads);
+    out_size[1 - axis] = across;
+    count = ceil_div(total, out_size[axis]);
     for (int dim = 0; dim < 2; ++dim)
-      in_size[dim] = ((dim == axis ? lines : across) - 1) * l.geometry.stride[dim] +
+      in_size[dim] = (out_size[dim] - 1) * l.geometry.stride[dim] +
                      (l.weight.size[2 + dim] - 1) * l.geometry.dilation[dim] + 1;
   }
 
   void copy(const Layer& l, i64 sample, i64 band, i8* to) const {
     i64 first[2] = {-l.geometry.padding[0], -l.geometry.padding[1]};
-    first[axis] += band * lines * l.geometry.stride[axis];
+    first[axis] += band * out_size[axis] * l.geometry.stride[axis];
     const i64 pixel = l.inputs(), before = lesser(in_size[1], greater(0, -first[1]));
     const i64 inside = greater(0, lesser(l.in_size[1], first[1] + in_size[1]) - greater(0, first[1]));
     const int zero = l.of_input.zero[sample];
@@ -262,7 +296,46 @@ struct Bands {
       memset(to + (before + present) * pixel, zero, (in_size[1] - before - present) * pixel);
     }
   }
+
+  // Kernels round the channels of each tap up to 4 or 8, so with very few it pays to lay each window out whole.
+  static bool unfolds(const Layer& l) {
+    return l.inputs() <= 4 && l.geometry.groups == 1 && l.geometry.dilation[1] == 1;
+  }
+
+  // Both buffers are padded, so whole chunks are moved.
+  void unfold(const Layer& l, const i8* band, i8* to) const {
+    constexpr i64 kChunk = 16;
+    const i64 line = in_size[1] * l.inputs(), run = l.weight.size[3] * l.inputs(), runs = l.weight.size[2];
+    const i64 down = l.geometry.stride[0] * line, across = l.geometry.stride[1] * l.inputs();
+    const i64 between_runs = l.geometry.dilation[0] * line, height = out_size[0], width = out_size[1];
+    for (i64 y = 0; y < height; ++y)
+      for (i64 x = 0; x < width; ++x)
+        for (i64 i = 0; i < runs; ++i, to += run)
+          for (i64 k = 0; k < run; k += kChunk)
+            memcpy(to + k, band + y * down + x * across + i * between_runs + k, kChunk);
+  }
 };
+
+constexpr Geometry kPointwise{{1, 1}, {0, 0}, {1, 1}, 1};
+
+xnnpack::Status create_convolution(const xnnpack::Int8Api& xnn, const Layer& l, const OperatorPool& pool,
+                                   xnnpack::WeightStore* store, Operator* made) {
+  const Channels c(l, pool, 0, l.outputs());
+  const bool flat = Bands::unfolds(l);
+  const Geometry& g = flat ? kPointwise : l.geometry;
+  const i64 depth = flat ? l.terms() : l.weight.size[1];
+  const auto create = [&](auto function, auto... rest) {
+    return function(0, 0, 0, 0, flat ? 1 : l.weight.size[2], flat ? 1 : l.weight.size[3], g.stride[0],
+                    g.stride[1], g.dilation[0], g.dilation[1], g.groups, depth, l.outputs() / g.groups,
+                    depth * g.groups, l.outputs(), rest..., 0, store, made);
+  };
+  if (!l.stays_in_integers())
+    return create(xnn.create_convolution2d_nhwc_qd8_f32_qc8w, c.scales.get(), c.weight.get(), c.bias.get(),
+                  c.low, c.high);
+  return create(xnn.create_convolution2d_nhwc_qs8_qc8w, i8(l.of_input.zero.all), l.of_input.scale.all,
+                c.scales.get(), c.weight.get(), c.integer_bias.get(), i8(l.output.zero),
+                1 / l.output.inverse_scale, i8(l.output.low), i8(l.output.high));
+}
 
 void run_convolution(lb_host* host, const Layer& l, const Constants& constants, WeightCache& cache) {
   const xnnpack::Api& api = xnnpack::require(host);
@@ -270,53 +343,52 @@ void run_convolution(lb_host* host, const Layer& l, const Constants& constants, 
   const auto packed = packed_for(l, constants, cache, 1);
   if (!packed->suits || !l.samples_suit_xnnpack()) return run_plainly(host, l);
 
-  const Geometry& g = l.geometry;
   const Bands bands(host, l);
+  const bool unfolds = Bands::unfolds(l), in_integers = l.stays_in_integers();
+  const i64* const size = unfolds ? bands.out_size : bands.in_size;
   const auto borrow = [&](const auto& use) {
-    OperatorPool& pool = packed->pools[0];
-    const OperatorPool::Loan op(pool, api, [&](xnnpack::WeightStore* store, Operator* made) {
-      return l.create(pool, store, made, 0, l.outputs(), xnn.create_convolution2d_nhwc_qs8_qc8w,
-                      xnn.create_convolution2d_nhwc_qd8_f32_qc8w, 0, 0, 0, 0, l.weight.size[2], l.weight.size[3],
-                      g.stride[0], g.stride[1], g.dilation[0], g.dilation[1], g.groups, l.weight.size[1],
-                      l.outputs() / g.groups, l.inputs(), l.outputs());
+    const OperatorPool::Loan op(packed->pools[0], api, [&](xnnpack::WeightStore* store, Operator* made) {
+      return create_convolution(xnn, l, packed->pools[0], store, made);
     });
     size_t workspace = 0, height, width;
-    check((l.gives_int8 ? xnn.reshape_convolution2d_nhwc_qs8_qc8w : xnn.reshape_convolution2d_nhwc_qd8_f32_qc8w)(
-        op, 1, bands.in_size[0], bands.in_size[1], &workspace, &height, &width, nullptr));
+    check((in_integers ? xnn.reshape_convolution2d_nhwc_qs8_qc8w : xnn.reshape_convolution2d_nhwc_qd8_f32_qc8w)(
+        op, 1, size[0], size[1], &workspace, &height, &width, nullptr));
     if (workspace) fail(LB_RUNTIME_ERROR, "XNNPACK wants a workspace for an int8 convolution");
     use(op);
   };
-  if (packed->needs_preparing((bands.in_size[0] << 36) ^ (bands.in_size[1] << 12) ^ host->threads))
+  if (packed->needs_preparing((size[0] << 36) ^ (size[1] << 12) ^ host->threads))
     prepare_copies(host->threads, borrow);
 
-  const i64 total = l.out_size[bands.axis], line = l.out_size[1 - bands.axis] * l.outputs();
-  const int threads = threads_for(host, l.work(l.samples * l.out_size[0] * l.out_size[1]));
-  const auto padded = [](i64 bytes) { return (bytes / LB_SCRATCH_PADDING + 2) * LB_SCRATCH_PADDING; };
-  const i64 in_bytes = padded(bands.in_size[0] * bands.in_size[1] * l.inputs());
-  const i64 own_bytes = in_bytes + padded(bands.lines * line * l.out_bytes());
+  const i64 pixels = l.out_size[0] * l.out_size[1], band_pixels = bands.out_size[0] * bands.out_size[1];
+  const i64 band_bytes = padded(bands.in_size[0] * bands.in_size[1] * l.inputs());
+  const i64 window_bytes = padded(unfolds ? band_pixels * l.terms() : 0);
+  const i64 own_bytes = band_bytes + window_bytes + padded(band_pixels * l.outputs() * sizeof(f32));
   const Scratch<i8> scratch(host, host->threads * own_bytes);
+  const int threads = threads_for(host, l.work(l.samples * pixels));
   parallel_for(host, threads, l.samples * bands.count, 1, [&](i64 begin, i64 end, int thread) {
+    i8* const copy = scratch + thread * own_bytes;
+    i8* const from = unfolds ? copy + band_bytes : copy;
+    void* const spare = copy + band_bytes + window_bytes;
+    SampleScale scales[1 + xnnpack::kExtraSampleScales] = {};
     borrow([&](Operator op) {
-      i8* from = scratch + thread * own_bytes;
-      SampleScale scales[1 + xnnpack::kExtraSampleScales] = {};
       for (i64 task = begin; task < end; ++task) {
         const i64 sample = task / bands.count, band = task % bands.count;
-        const i64 wanted = lesser(bands.lines, total - band * bands.lines);
-        void* const place = l.out_at((sample * total + band * bands.lines) * line);
-        void* const to = wanted == bands.lines ? place : from + in_bytes;
-        bands.copy(l, sample, band, from);
-        scales[0] = {l.of_input.zero[sample], l.of_input.scale[sample]};
-        check(l.gives_int8
-                  ? xnn.setup_convolution2d_nhwc_qs8_qc8w(op, nullptr, from, static_cast<i8*>(to))
-                  : xnn.setup_convolution2d_nhwc_qd8_f32_qc8w(op, nullptr, from, static_cast<f32*>(to), scales));
+        const i64 wanted = lesser(band_pixels, pixels - band * band_pixels);
+        const bool quantises = l.gives_int8 && !in_integers;
+        void* const place = l.out_at((sample * pixels + band * band_pixels) * l.outputs());
+        void* const to = wanted == band_pixels && !quantises ? place : spare;
+        bands.copy(l, sample, band, copy);
+        if (unfolds) bands.unfold(l, copy, from);
+        scales[0] = l.scale_of(sample);
+        if (in_integers) check(xnn.setup_convolution2d_nhwc_qs8_qc8w(op, nullptr, from, static_cast<i8*>(to)));
+        else check(xnn.setup_convolution2d_nhwc_qd8_f32_qc8w(op, nullptr, from, static_cast<f32*>(to), scales));
         check(api.run_operator(op, nullptr));
-        if (to != place) memcpy(place, to, wanted * line * l.out_bytes());
+        if (quantises) quantise(static_cast<i8*>(place), static_cast<f32*>(to), wanted * l.outputs(), l.output);
+        else if (to != place) memcpy(place, to, wanted * l.outputs() * l.out_bytes());
       }
     });
   });
 }
-
-constexpr Geometry kPointwise{{1, 1}, {0, 0}, {1, 1}, 1};
 
 }  // namespace
 
@@ -340,8 +412,7 @@ void convolution(lb_host* host, View<Out, 5> out, Output output, View<const i8, 
               out.size[0], {input.size[3], input.size[4]}, {out.size[3], out.size[4]}};
   if (!layer.samples) return;
   const bool is_pointwise = taps.size[2] * taps.size[3] == 1 && !memcmp(&geometry, &kPointwise, sizeof geometry);
-  if (!is_pointwise || of_input.scale.array || of_input.zero.array)
-    return run_convolution(host, layer, constants, *cache);
+  if (!is_pointwise || layer.varies_by_sample()) return run_convolution(host, layer, constants, *cache);
   layer.samples *= out.size[3] * out.size[4];
   for (int dim = 0; dim < 2; ++dim) layer.in_size[dim] = layer.out_size[dim] = 1;
   run_linear(host, layer, constants, *cache);
