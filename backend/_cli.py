@@ -93,7 +93,9 @@ def _compile(options: argparse.Namespace) -> None:
 
 def _inspect(options: argparse.Namespace) -> None:
     file = files.read(options.package)
-    print(json.dumps(file.manifest, indent=2) if options.json else summary.summarise(file))
+    with container.reading(options.package):
+        text = json.dumps(file.manifest, indent=2) if options.json else summary.summarise(file)
+    print(text)
 
 
 def _run(options: argparse.Namespace) -> None:

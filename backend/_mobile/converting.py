@@ -51,6 +51,7 @@ def to_executorch(
         "version": pte.PAYLOAD_VERSION,
         "model": model.id,
         "level": model.level,
+        "draws": model.draws,
         "library": library.name,
         "sources": sources.name,
         "outputs": outputs,

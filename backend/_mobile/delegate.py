@@ -58,13 +58,12 @@ class Model:
         self._machine, self._source = machine, source
         self._interface = {name: manifest[name] for name in ("signature", "weights")}
         self._kernel_files = machine.compiler.files_for(source, runtime_ext.SOURCES)
-        self._kernel_texts = [path.read_text(encoding="utf-8") for path in self._kernel_files]
+        texts = [path.read_text(encoding="utf-8") for path in self._kernel_files]
         self.id = cache.key_of(source, json.dumps(self._interface))[:16]
+        self.draws = any('"lb_lend_generator"' in text for text in texts)
         has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         self.level = "x86-64-v3" if machine.architecture == "x86_64" and has_avx2 else machine.levels[0]
-        found = (
-            match[1] or match[2] for text in self._kernel_texts for match in _XNNPACK_FUNCTION.finditer(text)
-        )
+        found = (match[1] or match[2] for text in texts for match in _XNNPACK_FUNCTION.finditer(text))
         self._functions = sorted({f"xnn_{name}" for name in found})
 
     def build(self) -> Path:

@@ -22,14 +22,21 @@ _MOST_CLONED = 32768
 _EXCEPTIONS = {2: IndexError, 3: ValueError, 6: ZeroDivisionError}
 
 
-class _Failure(ctypes.Structure):
-    _fields_ = (("status", ctypes.c_int32), ("message", ctypes.c_char * 1024))
+class _Thread(ctypes.Structure):
+    """`lb_thread`."""
+
+    _fields_ = (
+        ("status", ctypes.c_int32),
+        ("message", ctypes.c_char * 1024),
+        ("generator", ctypes.c_void_p),
+        ("generator_size", ctypes.c_size_t),
+    )
 
 
 class _Model(ctypes.Structure):
     """The start of `lb_model`."""
 
-    _fields_ = (("unread", ctypes.c_void_p * 5), ("last_failure", ctypes.CFUNCTYPE(ctypes.POINTER(_Failure))))
+    _fields_ = (("unread", ctypes.c_void_p * 5), ("this_thread", ctypes.CFUNCTYPE(ctypes.POINTER(_Thread))))
 
 
 # By id. ExecuTorch cannot forget a backend, so a library stays loaded.
@@ -54,6 +61,7 @@ class Method:
             self._method = binding._load_program_from_buffer(file.whole).load_method("forward")
         except RuntimeError as error:
             raise self._take_failure() or error from None
+        self._draws = delegate["draws"]
         inputs = self._signature["inputs"]
         self._dtypes = [
             None if each["value"] is not None else getattr(torch, each["dtype"]) for each in inputs
@@ -100,7 +108,8 @@ class Method:
     def _run(self, inputs: tuple[Any, ...]) -> list[Any]:
         with self._turn:
             try:
-                return list(map(_copied, self._method(inputs, False)))
+                execute = self._execute_drawing if self._draws else self._method
+                return list(map(_copied, execute(inputs, False)))
             except RuntimeError as error:
                 failure = self._take_failure() or error
         # ExecuTorch refuses some sizes before the delegate can say what is wrong with them.
@@ -109,8 +118,18 @@ class Method:
         )
         raise failure
 
+    def _execute_drawing(self, *arguments: Any) -> list[Any]:
+        """Lends PyTorch's generator, so that random numbers follow `torch.manual_seed`."""
+        thread, state = self._model.this_thread().contents, torch.get_rng_state()
+        thread.generator, thread.generator_size = state.data_ptr(), state.nbytes
+        try:
+            return self._method(*arguments)
+        finally:
+            thread.generator = None
+            torch.set_rng_state(state)
+
     def _take_failure(self) -> Exception | None:
-        failure = self._model.last_failure().contents
+        failure = self._model.this_thread().contents
         status, failure.status = failure.status, 0
         return (
             _EXCEPTIONS.get(status, RuntimeError)(failure.message.decode(errors="replace"))
@@ -157,6 +176,6 @@ def _load_model(path: Path, model: str, written_as: str) -> _Model:
         )
     if model not in _models:
         _models[model] = _Model.in_dll(native.open_library(code, found.name), symbol)
-    if not _models[model].last_failure:
+    if not _models[model].this_thread:
         raise RuntimeError("ExecuTorch has no room for another backend")
     return _models[model]

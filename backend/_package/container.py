@@ -32,6 +32,17 @@ class PackageError(RuntimeError):
         super().__init__(problem if path is None else f"cannot load {os.fspath(path)}: {problem}")
 
 
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Blames the file for what goes wrong while its manifest is followed."""
+    try:
+        yield
+    except (RuntimeError, OSError, ImportError) as error:
+        raise PackageError(error, path) from None
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise PackageError(f"its manifest is malformed ({error!r})", path) from error
+
+
 def _padding(size: int) -> bytes:
     return bytes(-size % _ALIGNMENT)
 

@@ -13,13 +13,10 @@ from latebind import _cpu, runtime_ext
 from latebind._export.flatten import FlatProgram
 from latebind._package.container import Blobs, Json
 from latebind._package.machines import EXECUTORCH_LIBRARIES, Machine
-from latebind._pipeline import first_gpu
+from latebind._pipeline import first_gpu, plan_for_cpu
 from latebind.codegen.cpp import print_program
 from latebind.lowering import ir
-from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError
-from latebind.lowering.passes import optimise
-from latebind.lowering.verifier import verify
 
 
 def lower(flat: FlatProgram) -> ir.Program:
@@ -28,10 +25,7 @@ def lower(flat: FlatProgram) -> ir.Program:
             f"latebind cannot package a program with tensors on {device} for the CPU.",
             advice='Pass target="cuda", or export the model on the CPU.',
         )
-    program = lower_graph(flat.graph, flat.constant_inputs)
-    optimise(program)
-    verify(program)
-    return program
+    return plan_for_cpu(flat.graph, flat.constant_inputs)
 
 
 @dataclass(frozen=True)

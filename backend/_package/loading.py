@@ -15,7 +15,7 @@ import torch
 
 from latebind._mobile import pte, running
 from latebind._package import checks
-from latebind._package.container import Container, Json, PackageError
+from latebind._package.container import Container, Json, reading
 from latebind._package.convention import Convention
 from latebind._package.files import read
 from latebind._package.native import open_library
@@ -64,7 +64,7 @@ def load(path: str | os.PathLike[str]) -> Package:
     `PackageError`, before any of that code runs, if it is damaged, too new or for another machine.
     """
     file = read(path)
-    try:
+    with reading(path):
         if isinstance(file, pte.File):
             _check_architecture(file)
             return Package(
@@ -72,10 +72,6 @@ def load(path: str | os.PathLike[str]) -> Package:
             )
         opened = (_open_cuda if file.manifest["target"] == "cuda" else _open_native)(file)
         return Package(file.manifest, *opened)
-    except (RuntimeError, OSError, ImportError) as error:
-        raise PackageError(error, path) from None
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise PackageError(f"its manifest is malformed ({error!r})", path) from error
 
 
 def _open_cuda(file: Container) -> tuple[Callable[..., list[Any]], str]:

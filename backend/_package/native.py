@@ -13,6 +13,8 @@ _HEADER = struct.Struct("<4s14xH20xQ10xHH")
 
 def open_library(code: bytes, name: str, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     """As `open_library` in the runtime does, and under as unique a path."""
+    if architecture_of(code) is None:
+        raise OSError(f"{name} is truncated or damaged")
     with open(os.memfd_create(name), "wb") as file:
         file.write(code)
         file.flush()

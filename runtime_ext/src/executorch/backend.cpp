@@ -21,15 +21,15 @@ class LatebindBackend : public et::BackendInterface {
 namespace lb::delegate {
 namespace {
 
-lb_failure* last_failure() {
-  thread_local lb_failure failure;
-  return &failure;
+lb_thread* this_thread() {
+  thread_local lb_thread thread;
+  return &thread;
 }
 
 // Line by line, since ExecuTorch cuts a message at 255 characters.
 et::Error report(lb_status status, const char* message, et::Error error) {
-  last_failure()->status = status;
-  snprintf(last_failure()->message, LB_MESSAGE_SIZE, "%s", message);
+  this_thread()->status = status;
+  snprintf(this_thread()->message, LB_MESSAGE_SIZE, "%s", message);
   for (const char* line = message; *line; line += *line == '\n') {
     const int length = int(strcspn(line, "\n"));
     ET_LOG(Error, "latebind: %.*s", length, line);
@@ -41,7 +41,7 @@ et::Error report(lb_status status, const char* message, et::Error error) {
 // No exception may reach ExecuTorch.
 template <class Body>
 et::Error guarded(et::Error error, const Body& body) {
-  last_failure()->status = LB_OK;
+  this_thread()->status = LB_OK;
   try {
     body();
     return et::Error::Ok;
@@ -61,7 +61,7 @@ void check_processor(const lb_model& model) {
 class Backend final : public LatebindBackend {
  public:
   void add(lb_model& model) override {
-    model.last_failure = last_failure;
+    model.this_thread = this_thread;
     model.next = models_.load();
     while (!models_.compare_exchange_weak(model.next, &model)) {}
   }

@@ -11,9 +11,12 @@ struct lb_symbol {
   void (*address)();
 };
 
-struct lb_failure {
-  lb_status status;
+// What the calling thread and the delegate tell each other, since ExecuTorch passes only a code.
+struct lb_thread {
+  lb_status status;  // of the latest load or call
   char message[LB_MESSAGE_SIZE];
+  void* generator;  // the bytes of `torch.get_rng_state()`, to draw from; null for the model's own
+  size_t generator_size;
 };
 
 struct lb_model {
@@ -22,9 +25,9 @@ struct lb_model {
   // JSON: the signature, and where each weight lies in the payload. It is here, and not read from the
   // .pte, so that no file can make the code run on memory of the wrong size.
   const char* interface;
-  const char* level;          // what the processor must support, or "" for the toolchain's default
-  const lb_symbol* symbols;   // the functions of XNNPACK that it calls, up to a null name
-  lb_failure* (*last_failure)();  // this thread's; null until the model is registered
+  const char* level;            // what the processor must support, or "" for the toolchain's default
+  const lb_symbol* symbols;     // the functions of XNNPACK that it calls, up to a null name
+  lb_thread* (*this_thread)();  // null until the model is registered
   lb_model* next;
 };
 

@@ -10,6 +10,7 @@
 #include "executorch/model.h"
 #include "executorch/payload.h"
 #include "package/instance.h"
+#include "package/saved_generator.h"
 
 namespace lb::delegate {
 
@@ -80,10 +81,22 @@ class Session : lb_host {
       return tensor->data ? LB_OK : LB_OUT_OF_MEMORY;
     };
     find_symbol = [](lb_host* host, const char* name) -> void* {
+      if (strcmp(name, "lb_lend_generator") == 0)
+        return self(host).model_.this_thread()->generator ? reinterpret_cast<void*>(lend_generator) : nullptr;
       const lb_symbol* symbol = self(host).model_.symbols;
       while (symbol->name && strcmp(symbol->name, name)) ++symbol;
       return reinterpret_cast<void*>(symbol->address);
     };
+  }
+
+  static lb_status lend_generator(lb_host* host, void (*draw)(lb_generator*, const void*), const void* closure) {
+    const lb_thread& thread = *self(host).model_.this_thread();
+    if (thread.generator_size != sizeof(package::SavedGenerator)) return LB_RUNTIME_ERROR;
+    auto& saved = *static_cast<package::SavedGenerator*>(thread.generator);
+    lb_generator generator = package::unpacked(saved);
+    draw(&generator, closure);
+    package::pack(generator, saved);
+    return LB_OK;
   }
 
   // The payload may be read-only, and shared with other loads. Buffers that were tied stay so.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <elf.h>
 #include <errno.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -36,7 +37,16 @@ inline std::string unique_path(int descriptor) {
   return path + std::to_string(descriptor);
 }
 
+// The table of sections comes last. Loading a truncated library would end the process.
+inline bool is_whole_library(Blob code) {
+  Elf64_Ehdr header;
+  if (code.size < sizeof header) return false;
+  memcpy(&header, code.data, sizeof header);
+  return header.e_shoff <= code.size && size_t(header.e_shnum) * header.e_shentsize <= code.size - header.e_shoff;
+}
+
 inline Library open_library(const char* name, Blob code, int flags = 0) {
+  if (!is_whole_library(code)) malformed("a library is truncated");
   const Descriptor file{memfd_create(name, MFD_CLOEXEC)};
   while (code.size) {
     const ssize_t written = file.number < 0 ? -1 : write(file.number, code.data, code.size);
