@@ -118,8 +118,15 @@ class Evaluator:
             tuple(index.clamp(0, extent - 1) for index, extent in zip(indices, tensor.shape, strict=True))
         ]
 
+    def _narrowed_to(self, variables: frozenset[Var]) -> Evaluator:
+        """Without the other loops, along which nested reductions would only repeat their work."""
+        active, kept = self.active, {self.axes[var].dim() for var in variables}
+        for axis in set(range(1, active.dim() + 1)) - kept:
+            active = active.any(-axis, keepdim=True)
+        return replace(self, active=active)
+
     def _reduce(self, expr: Reduce) -> Tensor:
-        inner = self.over([expr.var])
+        inner = self._narrowed_to(expr.free).over([expr.var])
         position = inner(expr.var)
         inner = inner.only((position >= self(expr.start)) & (position < self(expr.stop)))
         inner = inner.only(inner(expr.where))

@@ -1,152 +1,105 @@
-"""A seeded generator of programs that mix data-dependent producers and consumers.
+"""From a seed to a program and the calls to try it on."""
 
-Every step maps matrices to a matrix, so any chain of steps is a valid program. Values are kept on a
-grid of small numbers, where float arithmetic is exact: masks and sorts then cannot flip by rounding.
-"""
-
+import functools
+import importlib.util
 import random
+import re
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
-# `{a}` and `{b}` are earlier matrices, `{k}` is a small positive number and `{c}` a threshold.
-STEPS = """
-{a}[{a}.sum(1) > {c}]
-{a}[:, {a}.sum(0) > {c}]
-{a}[{a} > {c}][:, None]
-{a}[({a} < {c}).any(1)]
-{a}[torch.nonzero({a} > {c})[:20, 0]]
-torch.nonzero({a} > {c}).float()
-torch.masked_select({a}, ({a}.sum(1) > {c})[:, None])[None]
-{a}.repeat_interleave(({a}.sum(1).abs() % 3).long(), dim=0)
-torch.unique({a})[None]
-torch.stack([part.float() for part in torch.unique({a}, return_counts=True)])
-torch.unique({a}, return_inverse=True)[1].float()
-torch.unique_consecutive({a}.flatten())[:, None]
-torch.bincount({a}.flatten().abs().long() % 7, minlength={k})[None].float()
-{a}[: (({b} > {c}).sum() % 5).item()]
-{a}[:, (({b} > {c}).sum() % 3).item() :]
-{a} + {a} * {k}
-({a} - {c}).abs()
-{a}.clamp(-{k}, {k})
-torch.where({a} > {c}, {a}, -{a} - 1)
-({a} * 2).floor() % {k}
-{a}.long().div({k}, rounding_mode="floor").float()
-{a}.to(torch.int8).mul(7).float() % 5
-{a}.half().double().float() + 1
-({a}.sigmoid() > 0.7).float() + {a}
-{a} + {a}.sum(0) % 4
-{a} - {a}.sum(1, keepdim=True) % 4
-{a} + {b}.sum() % 4
-{a} + {b}[{b} > {c}].sum() % 4
-{a} * ({b} > {c}).any()
-{a}.sum(0, keepdim=True)
-{a}.sum(1, keepdim=True)
-{a}[{a}.sum(1) > {c}].sum(0)[None]
-F.pad({a}, (1, 0)).amax(1, keepdim=True) - {a}
-F.pad({a}, (0, 0, 0, 1)).amin(0) + {a}
-F.pad({a}, (0, 1)).argmax(1)[:, None].float()
-{a}.cumsum(0) % 8
-{a}.cumsum(1) % 8
-{a}.T
-{a}.flip(0)
-{a}.flip(1)
-{a}[1:]
-{a}[:, ::2]
-{a}[:{k}, :{k}]
-{a}.reshape(1, {a}.numel())
-{a}.T.reshape({a}.numel(), 1)
-{a}.repeat(1, 2)
-{a}.tril()
-F.pad({a}, (1, {k}, {k}, 0), value=2.0)
-torch.cat([{a}, {a} + 1], 0)
-torch.cat([{a}, -{a}, {a}[:, :1]], 1)
-torch.cat([{a}.flatten(), {b}.flatten(), {a}.flatten(), {b}.sum(0), {a}.sum(1)])[None]
-{a}.sort(1).values
-{a}.sort(dim=0, descending=True, stable=True).indices.float()
-{a}[:, :9].clamp(-2, 2).T @ {a}.clamp(-2, 2) % 8
-{a}.masked_fill({a} > {c}, {k})
-assign({a}, {a} > {c}, lambda kept: kept * 2 - 1)
-assign({a}, {a}.sum(1) > {c}, lambda kept: kept.cumsum(0) % 4)
-assign({a}, {a}.sum(1) > {c}, lambda kept: kept - kept.sum(1, keepdim=True) % 2)
-assign({a}, (slice(None), {a}.sum(0) > {c}), lambda kept: -kept)
-assign({a}, (slice(1, None), slice(None, None, 2)), lambda kept: kept + {k})
-{a}.masked_scatter({a} > {c}, {a}.flip(0))
-{a}.new_zeros({k}, {a}.shape[1]).index_add(0, {a}.sum(1).abs().long() % {k}, {a}) % 8
-{a}.new_zeros({a}.shape[0], {k}).scatter_reduce(1, {a}.abs().long() % {k}, {a}, "amax")
-F.pad({b}.flatten(), (0, {k}))[{a}.abs().long() % {k}]
-F.pad({a}, (0, {k})).gather(1, {a}.abs().long() % {k})
-torch.searchsorted({b}.flatten().sort().values, {a}.contiguous()).float() % 8
-pooled({a}, {k})
-""".strip().splitlines()
+from fuzz.grammar import CONSUMERS, ENDINGS, MUTATIONS, PARTS, PRODUCERS
 
-# These round, so they may only end a program.
-ENDINGS = """
-{a}
-{a}.T
-({a} / 4).softmax(1)
-({a} / 4).softmax(0)
-({a} / 4).log_softmax(1) + {a}
-{a}.mean(0)
-{a}.mean()
-{a}[{a} > {c}].mean()
-{a}.var(1, correction=0)
-({a} / 4).tanh().sum(0)
-({a}.sin() - {a}.sin().mean(1, keepdim=True)).square().sum(1)
-{a}[{a} > 0].log().sum()
-{a} > {c}
-""".strip().splitlines()
+_DTYPES = (*[torch.float32] * 5, torch.float64, torch.int64, torch.int32)
+# Around the widths of vectors, and the lengths up to which reductions are unrolled.
+_FIXED_WIDTHS = (1, 2, 3, 4, 8, 9, 16, 17, 33)
 
 
-def assign(x, where, update):
-    x = x.clone()
-    x[where] = update(x[where])
-    return x
+def _expanded(template, chance, names):
+    chosen = {
+        "a": names[-1],
+        "b": chance.choice(names),
+        "k": chance.randint(1, 5),
+        "c": chance.randint(-2, 2),
+    }
+
+    def part(match):
+        if match[1] not in chosen:
+            chosen[match[1]] = expand(chance.choice(PARTS[match[1]]))
+        return str(chosen[match[1]])
+
+    expand = functools.partial(re.compile(r"\$(\w+)").sub, part)
+    return expand(template)
 
 
-def pooled(x, segments):
-    offsets = torch.arange(segments + 1) ** 2 * x.shape[0] // segments**2
-    sums = torch.ops.latebind.segment_reduce(x, offsets, "sum") % 4
-    spread = torch.ops.latebind.segment_expand(sums, offsets, x.shape[0])
-    return torch.ops.latebind.segment_reduce(x - spread, offsets, "sum") % 8
+@dataclass(frozen=True)
+class Program:
+    """A function of the matrices `x` and `y`. At least one of its steps has a size that depends on data."""
 
+    seed: int
+    source: str
+    dtype: torch.dtype
+    widths: tuple  # of each matrix; None if it varies
 
-def random_source(seed, steps=6):
-    chance, names = random.Random(seed), ["x", "y"]
+    @staticmethod
+    def from_seed(seed, most_steps):
+        chance, names, lines = random.Random(seed), ["y", "x"], []
+        tables = [
+            PRODUCERS if chance.random() < 0.2 else CONSUMERS for _ in range(chance.randint(2, most_steps))
+        ]
+        tables[chance.randrange(len(tables) - 1)] = PRODUCERS
+        for number, table in enumerate(tables):
+            lines.append(f"t{number} = {_expanded(chance.choice(table), chance, names)}")
+            names.append(f"t{number}")
+        if chance.random() < 0.1:
+            lines.insert(chance.randint(1, len(lines)), _expanded(chance.choice(MUTATIONS), chance, ["t0"]))
+        results = [_expanded(chance.choice(ENDINGS), chance, names)]
+        results += [name for name in names[2:-1] if chance.random() < 0.15]
+        lines.append(f"return ({', '.join(results)},)")
+        source = "\n    ".join(["def program(x, y):", *lines])
+        widths = tuple(chance.choice(_FIXED_WIDTHS) if chance.random() < 0.6 else None for _ in range(2))
+        return Program(seed, source, chance.choice(_DTYPES), widths)
 
-    def filled(template):
-        recent = chance.choice(names[-2:])
-        return template.format(
-            a=recent, b=chance.choice(names), k=chance.randint(1, 5), c=chance.randint(-2, 2)
+    def __str__(self):
+        return f"# seed {self.seed}: {self.dtype}, widths {self.widths}\n{self.source}"
+
+    def function(self, folder):
+        """It is written to a file, since export reads the source of a function that branches."""
+        path = folder / f"program_{self.seed}.py"
+        path.write_text(f"from fuzz.grammar import *\n\n{self.source}\n")
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module.program
+
+    def dynamic_shapes(self):
+        return tuple(
+            {dim: torch.export.Dim(f"{name}{dim}") for dim in range(1 if width else 2)}
+            for name, width in zip("xy", self.widths, strict=True)
         )
 
-    lines = ["def program(x, y):"]
-    for number in range(steps):
-        lines.append(f"    t{number} = {filled(chance.choice(STEPS))}")
-        names.append(f"t{number}")
-    results = [filled(chance.choice(ENDINGS)) for _ in range(2)]
-    if chance.random() < 0.25:
-        lines.append(f"    y[y > 0] += {names[-1]}.sum() % 4")
-    return "\n".join([*lines, f"    return {', '.join(results)}, {chance.choice(names[2:])}"])
+    def calls(self):
+        """By name. The large one has enough elements for two threads."""
+        chance, generator = random.Random(self.seed), torch.Generator().manual_seed(self.seed)
 
+        def matrices(rows, columns, low=-3, high=4):
+            shapes = [(chance.choice(rows), width or chance.choice(columns)) for width in self.widths]
+            return tuple(
+                torch.randint(low, high, shape, generator=generator).to(self.dtype) for shape in shapes
+            )
 
-def program_from(source):
-    scope = {"torch": torch, "F": F, "assign": assign, "pooled": pooled}
-    exec(source, scope)
-    return scope["program"]
-
-
-def random_calls(seed, large=False):
-    """Arguments whose masks keep many rows, none and all. `large` ones are enough for several threads."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def matrix(rows, columns, low=-3, high=4):
-        values = torch.randint(low, high, (rows, columns), generator=generator).float()
-        return values.T.contiguous().T if seed % 5 == 0 else values
-
-    calls = [
-        (matrix(13, 9), matrix(5, 19)),
-        (matrix(2, 3), matrix(4, 2, -4, -2)),
-        (matrix(7, 8, 3, 5), matrix(3, 4)),
-    ]
-    return calls + [(matrix(900, 21), matrix(37, 530))] * large
+        width = self.widths[0] or chance.randint(2, 70)
+        rows = chance.randint(85000, 95000) // width
+        if "jagged" in self.source:  # Eager pads each segment to the length of them all.
+            rows = min(rows, 300)
+        large = torch.randint(-3, 4, (rows, width), generator=generator)
+        return {
+            "ordinary": matrices(range(5, 40), range(2, 20)),
+            "no rows": matrices([0], range(3)),
+            "one row": matrices([1], range(1, 4)),
+            "tiny": matrices(range(4), range(4)),
+            "all low": matrices(range(2, 20), range(1, 10), -5, -2),
+            "all high": matrices(range(2, 20), range(1, 10), 3, 6),
+            "several blocks": matrices(range(60, 300), range(1, 70)),
+            "large": (large.to(self.dtype), matrices(range(30, 90), range(1, 70))[1]),
+        }

@@ -1,7 +1,11 @@
 import pytest
-from fuzz.compare import check_program
+from fuzz.legs import LEGS, run_batch
+from fuzz.random_programs import Program
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_random_program_agrees_with_eager(seed):
-    check_program(seed)
+@pytest.mark.parametrize(("legs", "seeds"), [(LEGS, range(12)), (("torch.compile",), range(12, 14))])
+def test_random_programs_agree_with_eager(legs, seeds, tmp_path):
+    programs = [Program.from_seed(seed, most_steps=3) for seed in seeds]
+    for program, outcome in zip(programs, run_batch(programs, tmp_path, legs), strict=True):
+        assert not outcome.faults, "\n".join([str(program), *outcome.faults])
+        assert set(outcome.calls) == set(legs)

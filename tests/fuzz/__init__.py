@@ -1,0 +1,1 @@
+"""Random programs in eager, the IR interpreter, CPU code and Triton's interpreter. See docs/testing.md."""
