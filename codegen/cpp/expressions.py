@@ -28,20 +28,27 @@ from latebind.lowering.expr import (
     Require,
     walk,
 )
-from latebind.lowering.placement import Branch, Loop
+from latebind.lowering.placement import Branch, Loop, own_cost
 from latebind.lowering.printer import INFIX, affine_text, bracketed
 from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.values import Value
 
 # An expression that is used once and is no longer than this gets no variable.
 _LONGEST_INLINE = 56
-_ON_SCALAR_BOOLS = {"and": "&&", "or": "||", "xor": "!="}
 
 
 class Names(Protocol):
     def pointer(self, value: Value) -> str: ...
 
     def symbol(self, symbol: Symbol) -> str: ...
+
+
+def _is_harmless(expr: Expr, scope: Scope, depth: int = 2) -> bool:
+    """Whether it takes a step or two from what is known already, and so costs less than a branch."""
+    if not expr.children or scope.lookup(expr) is not None:
+        return True
+    is_simple = depth > 0 and isinstance(expr, Apply) and own_cost(expr) == 1
+    return is_simple and all(_is_harmless(child, scope, depth - 1) for child in expr.children)
 
 
 class ExpressionPrinter:
@@ -165,10 +172,10 @@ class ExpressionPrinter:
     def apply(self, expr: Apply, scope: Scope) -> str:
         function, arguments, is_vector = expr.function, expr.arguments, scope.is_vector(expr)
         on_bools = arguments[0].dtype == torch.bool
-        if function in INFIX:
-            spelled = _ON_SCALAR_BOOLS.get(function) if on_bools and not is_vector else None
-            return f" {spelled or INFIX[function]} ".join(
-                self.tight(argument, scope) for argument in arguments
+        if function in INFIX:  # Not `&&` on bools, which would branch on data.
+            text = f" {INFIX[function]} ".join(self.tight(argument, scope) for argument in arguments)
+            return (
+                f"bool({text})" if function in ("and", "or", "xor") and on_bools and not is_vector else text
             )
         if function in ("neg", "not"):
             return (
@@ -202,8 +209,8 @@ class ExpressionPrinter:
         if scope.lookup(expr.condition) is None:
             self.declare(scope, expr.condition, self.value(expr.condition, scope))
         sides = [(expr.otherwise, False), (expr.then, True)]
-        sides.sort(key=lambda side: bool(side[0].children))
-        is_safe = not sides[0][0].children
+        sides.sort(key=lambda side: not _is_harmless(side[0], scope))
+        is_safe = _is_harmless(sides[0][0], scope)
         initial = self.shaped(sides.pop(0)[0], scope, is_vector) if is_safe else "{}"
         scope.lines.append(f"{syntax.value_type(expr.dtype, is_vector)} {name} = {initial};")
         for side, taken in sides:

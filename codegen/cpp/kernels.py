@@ -11,9 +11,10 @@ import torch
 
 from latebind.codegen import nests
 from latebind.codegen.cpp import syntax
+from latebind.codegen.cpp.prefetching import gathered_rows
 from latebind.codegen.cpp.reductions import LoopPrinter, accumulator
 from latebind.codegen.cpp.scopes import Scope
-from latebind.codegen.cpp.vectorising import should_vectorise
+from latebind.codegen.cpp.vectorising import fills_a_short_vector, reductions_over, should_vectorise
 from latebind.codegen.nests import Nest, Write
 from latebind.lowering import dtypes, ir, placement, positions, sizes
 from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
@@ -69,6 +70,7 @@ def cpu_nest(op: ir.Kernel) -> Nest:
             0 < nest.vars[-1].extent <= _MOST_UNROLLED
             and len(nest.writes) <= _MOST_UNROLLED
             and not has_loops
+            and not fills_a_short_vector(nest)
         ):
             return nests.with_last_loop_unrolled(nest)
     return nest
@@ -106,7 +108,9 @@ class _KernelPrinter(LoopPrinter):
         if any(positions.stride_along(w.address, var) != 1 for w in writes) and isinstance(nest.op, ir.Scan):
             return None
         roots = [expr for write in writes for expr in write.expressions]
-        return var if should_vectorise(var, roots, [write.address for write in writes]) else None
+        # A filter stores a vector's bits at once, but must merge a single bit into its word.
+        marks = isinstance(nest.op, ir.Filter) and not reductions_over(var, roots)
+        return var if marks or should_vectorise(var, roots, [write.address for write in writes]) else None
 
     def function_body(self) -> list[str]:
         nest, function, body = self.nest, Scope(), Scope()
@@ -219,10 +223,23 @@ class _KernelPrinter(LoopPrinter):
         choosing, running = scope.child(Loop.over(first)), scope.child(Loop.over(first))
         choosing.values[first] = running.values[first] = name
         choosing.lines.append(f"return {self.value(row, choosing)};")
+        running.lines += self.prefetches(scope)
         self.loops_from(1, running)
-        header = f"[&](i64 {name}) LB_LAMBDA {{"
-        scope.add_block(f"for_owned({span[0]}, {span[1]}, begin, end, {header}", choosing, f"}}, {header}")
+        opening = f"for_owned({span[0]}, {span[1]}, begin, end, [&](i64 {name}) LB_LAMBDA {{"
+        scope.add_block(opening, choosing, f"}}, [&](i64 {name}, i64 ahead) LB_LAMBDA {{")
         scope.lines += [*(f"  {line}" for line in running.lines), "});"]
+
+    def prefetches(self, scope: Scope) -> list[str]:
+        """Statements for the outermost loop, in `scope`, that ask for the rows of its step `ahead`."""
+        first = self.nest.vars[0]
+        later = scope.child(Loop.over(first))
+        later.values[first] = "ahead"
+        for row in gathered_rows(self.nest, self.placements):
+            start = self.position(row.start, later)
+            later.lines.append(
+                f"prefetch({self.names.pointer(row.value)}, {start}, {self.size(row.length)});"
+            )
+        return later.lines
 
     # Loops and writes
 
@@ -241,6 +258,9 @@ class _KernelPrinter(LoopPrinter):
             if var is self.vector_var:
                 scope, span = stack.enter_context(self.column_tiles(var, scope, span))
             inner = stack.enter_context(self.loop(Loop.over(var), scope, var is self.vector_var, span))
+            if level == 0 and var is not self.vector_var and (prefetches := self.prefetches(scope)):
+                ahead = f"const i64 ahead = lesser({inner.values[var]} + kAhead, {span[1]} - 1);"
+                inner.lines += [ahead, *prefetches]
             self.loops_from(level + 1, inner)
 
     def writes(self, writes: Sequence[Write], scope: Scope) -> None:

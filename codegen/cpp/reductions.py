@@ -12,9 +12,9 @@ import torch
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.expressions import ExpressionPrinter, Names
 from latebind.codegen.cpp.scopes import Row, Scope
-from latebind.codegen.cpp.vectorising import SHORT_REDUCTION, reductions_over, should_vectorise
+from latebind.codegen.cpp.vectorising import SHORT_REDUCTION, reductions_over, should_vectorise, varying_with
 from latebind.codegen.nests import Nest
-from latebind.lowering import dtypes, placement, sizes
+from latebind.lowering import dtypes, placement, scalar, sizes
 from latebind.lowering.expr import TRUE, Expr, Guard, Reduce, Var, walk
 from latebind.lowering.placement import Context, Loop
 
@@ -29,6 +29,14 @@ _TILE = 512
 def accumulator(combine: str, dtype: torch.dtype, is_vector: bool, terms: sizes.Size = sizes.ONE) -> str:
     is_long = combine == "add" and dtype == torch.float32 and not sizes.at_most(terms, _SHORT_SUM)
     return f"{'Long' * is_long}{_ACCUMULATORS[combine]}<{syntax.value_type(dtype, is_vector)}>"
+
+
+def _for_lanes(kind: str, reduction: Reduce) -> str:
+    """A faster accumulator than `kind` for a reduction that steps a vector at a time, if there is one."""
+    if reduction.combine == "add" and reduction.body is scalar.lift(1):
+        return "Count"
+    is_plain_sum = kind == "Sum<Vec<f32>>" and not sizes.at_most(reduction.var.extent, 32)
+    return f"Interleaved{kind}" if is_plain_sum else kind
 
 
 class LoopPrinter(ExpressionPrinter):
@@ -150,7 +158,7 @@ class LoopPrinter(ExpressionPrinter):
                     kept.lines.append(f"{name}.add({term}{f', {kept.lanes}' if masked else ''});")
             for reduction, name in sums.items():
                 kind = accumulator(reduction.combine, reduction.dtype, in_lanes or own_lanes, expr.var.extent)
-                scope.lines.append(f"{kind} {name};")
+                scope.lines.append(f"{_for_lanes(kind, reduction) if own_lanes else kind} {name};")
         scope.rows.update(self._filling.pop(inside, {}))
         for reduction, name in sums.items():
             self.declare(scope, reduction, f"{name}.{'across' if own_lanes else 'total'}()")
@@ -196,15 +204,12 @@ class LoopPrinter(ExpressionPrinter):
         for reduction, name in sums.items():
             kind = accumulator(reduction.combine, reduction.dtype, True, first.var.extent)
             scope.lines.append(f"Columns<{kind}, {width}> {name}({span[0]}, {span[1]});")
-        with (
-            self.loop(Loop.of(first), scope, False) as row,
-            self.branch(first.where, row) as kept,
-            self.loop(Loop.over(columns), kept, True, span) as inside,
-        ):
-            for reduction, name in sums.items():
-                inside.lines.append(
-                    f"{name}[{inside.values[columns]}].add({self.vector(reduction.body, inside)});"
-                )
+        with self.loop(Loop.of(first), scope, False) as row, self.branch(first.where, row) as kept:
+            with self.loop(Loop.over(columns), kept, True, span) as inside:
+                for reduction, name in sums.items():
+                    term = self.vector(reduction.body, inside)
+                    inside.lines.append(f"{name}.add({inside.values[columns]}, {term});")
+            kept.lines += [f"{name}.end_row();" for name in sums.values()]
         self._fill_rows(sums, columns, scope, span, width)
 
     def _is_unguarded(self, expr: Expr, scope: Scope) -> bool:
@@ -222,21 +227,12 @@ class LoopPrinter(ExpressionPrinter):
         ]
         with self.loop(Loop.over(columns), scope, True, span) as inside:
             for expr, sums in sources.items():
-                text = f"{sums}[{inside.values[columns]}].total()" if sums else self.vector(expr, inside)
+                text = f"{sums}.total({inside.values[columns]})" if sums else self.vector(expr, inside)
                 inside.lines.append(f"store({self.row_address(rows[expr], inside)}, {text}, AllLanes{{}});")
         scope.rows.update(rows)
 
 
 def _outermost_without(var: Var, roots: Sequence[Expr], columns: Var) -> list[Expr]:
     """The largest subexpressions that vary with the columns but not with `var`."""
-    found: dict[Expr, None] = {}
-    pending, seen = list(roots), set()
-    while pending:
-        expr = pending.pop()
-        if columns in expr.free and expr not in seen:
-            seen.add(expr)
-            if var not in expr.free:
-                found[expr] = None
-            elif not isinstance(expr, Reduce):
-                pending += expr.children
-    return list(found)
+    parts = varying_with(columns, roots, lambda expr: var not in expr.free or isinstance(expr, Reduce))
+    return [expr for expr in parts if var not in expr.free]

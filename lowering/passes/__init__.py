@@ -19,6 +19,7 @@ from latebind.lowering.passes.quantised import use_int8_kernels
 from latebind.lowering.passes.reductions import shape_reductions
 from latebind.lowering.passes.scalars import keep_scalars_in_kernels
 from latebind.lowering.passes.thresholds import move_thresholds
+from latebind.lowering.passes.weighted_sums import defer_normalisers
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def optimise(
         fuse_maps(program)
     after("fuse_filters", program)
     move_thresholds(program)
+    defer_normalisers(program)
     if tuning.is_device:
         resolve_conflicts(program, tuning.deterministic)
         remove_dead_code(program)

@@ -1,6 +1,7 @@
-// What generated kernels use: ways to share loops among threads, checked indices, and accumulators.
+// What generated kernels use: ways to share loops among threads, rows, and checked indices.
 #pragma once
 
+#include "latebind/accumulators.h"
 #include "latebind/simd/tile.h"
 
 namespace lb {
@@ -8,8 +9,35 @@ namespace lb {
 // The end of a row. Where rows are short, this is most of the stores, and a masked one is slow on AMD.
 template <class S>
 LB_INLINE void store(S* p, Vec<Computed<S>> x, FirstLanes lanes) {
-  if constexpr (sizeof(S) == 4 && Vec<Computed<S>>::kParts == 1) native::store_first<S>(p, x.parts[0], lanes.count);
-  else store(p, x, Mask(lanes));
+  constexpr int width = Vec<Computed<S>>::kPartLanes;
+  if constexpr (sizeof(S) != 4) {
+    store(p, x, Mask(lanes));
+  } else if (width == kLanes || lanes.count <= width) {
+    native::store_first<S>(p, x.parts[0], lanes.count);
+  } else {
+    native::store(p, x.parts[0]);
+    native::store_first<S>(p + width, x.parts[kLanes / width - 1], lanes.count - width);
+  }
+}
+
+// A whole row of four is one plain load, which a store just before it can forward to.
+LB_INLINE Vec<f32> load(const f32* p, FirstLanes lanes) {
+  if (!__builtin_constant_p(lanes.count) || lanes.count != 4) return load(p, Mask(lanes));
+  Vec<f32> x(0);
+  x.parts[0] = native::load_four(p);
+  return x;
+}
+
+// How many steps of a loop ahead its gathered rows are asked for.
+constexpr i64 kAhead = 12;
+
+// Asks for the start of a row, after which the hardware follows it. `start` may be out of bounds.
+template <class T>
+LB_INLINE void prefetch(const T* p, i64 start, i64 length) {
+  const char* row = reinterpret_cast<const char*>(uintptr_t(p) + uintptr_t(start) * sizeof(T));
+  __builtin_prefetch(row);
+  if (length * sizeof(T) > 64) __builtin_prefetch(row + 64);
+  if (length * sizeof(T) > 128) __builtin_prefetch(row + 128), __builtin_prefetch(row + 192);
 }
 
 // Like parallel_for, for a body that captures by value: a local copy keeps the captures in registers.
@@ -59,11 +87,12 @@ LB_INLINE void parallel_segments(lb_host* host, int threads, const i64* offsets,
   });
 }
 
-// Calls body(i), in order, for each i whose row_of(i) is in [low, high). Threads with different ranges
-// can then scatter without atomics. Candidates are listed without a branch, which would mispredict.
+// Calls body(i, ahead), in order, for each i whose row_of(i) is in [low, high); `ahead` is a later one.
+// Threads with different ranges can then scatter without atomics. Candidates are listed without a branch,
+// which would mispredict.
 template <class RowOf, class Body>
 LB_INLINE void for_owned(i64 begin, i64 end, i64 low, i64 high, RowOf row_of, Body body) {
-  constexpr i64 kBlock = 512;
+  constexpr i64 kBlock = 2048;
   i64 owned[kBlock];
   for (i64 first = begin; first < end; first += kBlock) {
     i64 count = 0;
@@ -71,7 +100,7 @@ LB_INLINE void for_owned(i64 begin, i64 end, i64 low, i64 high, RowOf row_of, Bo
       owned[count] = i;
       count += uint64_t(row_of(i) - low) < uint64_t(high - low);
     }
-    for (i64 n = 0; n < count; ++n) body(owned[n]);
+    for (i64 n = 0; n < count; ++n) body(owned[n], owned[lesser(n + kAhead, count - 1)]);
   }
 }
 
@@ -106,85 +135,6 @@ LB_INLINE Vec<i64> checked_index(Vec<i64> position, i64 size, Lanes lanes, lb_st
     fail(status, format, (long long)position[__builtin_ctz(bad)], (long long)size);
   return index;
 }
-
-// Accumulators of a scalar or, lane by lane, of a Vec. across() combines the lanes.
-
-template <class V>
-struct Sum {
-  V sum = Lane<V>(0);
-  LB_INLINE void add(V x) { sum += x; }
-  LB_INLINE void add(V x, AllLanes) { add(x); }
-  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(0))); }
-  LB_INLINE V total() const { return sum; }
-  LB_INLINE Lane<V> across() const { return reduce_sum(sum); }
-};
-
-// Sums in four levels, so that its error grows slowly with the number of terms, as eager's does.
-template <class V>
-struct LongSum {
-  V recent = Lane<V>(0), old = Lane<V>(0), older = Lane<V>(0), oldest = Lane<V>(0);
-  uint32_t count = 0;
-  LB_INLINE void add(V x) {
-    recent += x;
-    if (__builtin_expect(++count % 16 != 0, 1)) return;
-    old += recent, recent = Lane<V>(0);
-    if (count % 256 == 0) older += old, old = Lane<V>(0);
-    if (count % 4096 == 0) oldest += older, older = Lane<V>(0);
-  }
-  LB_INLINE void add(V x, AllLanes) { add(x); }
-  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(0))); }
-  LB_INLINE V total() const { return recent + old + older + oldest; }
-  LB_INLINE Lane<V> across() const { return reduce_sum(total()); }
-};
-
-template <class V>
-struct Product {
-  V product = Lane<V>(1);
-  LB_INLINE void add(V x) { product = product * x; }
-  LB_INLINE void add(V x, AllLanes) { add(x); }
-  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(1))); }
-  LB_INLINE V total() const { return product; }
-  LB_INLINE Lane<V> across() const { return reduce_prod(product); }
-};
-
-template <class V, bool kGreatest>
-struct Extreme {
-  using T = Lane<V>;
-  static constexpr T identity() {
-    if constexpr (kSame<T, bool>) return !kGreatest;
-    else if constexpr (kIsFloat<T>) return kGreatest ? -T(__builtin_inf()) : T(__builtin_inf());
-    else if constexpr (kSame<T, i32>) return kGreatest ? INT32_MIN : INT32_MAX;
-    else return kGreatest ? INT64_MIN : INT64_MAX;
-  }
-  V best = identity();
-  LB_INLINE void add(V x) { best = kGreatest ? maximum(best, x) : minimum(best, x); }
-  LB_INLINE void add(V x, AllLanes) { add(x); }
-  LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, identity())); }
-  LB_INLINE V total() const { return best; }
-  LB_INLINE T across() const {
-    if constexpr (kSame<T, bool>) return kGreatest ? any(best) : all(best);
-    else return kGreatest ? reduce_max(best) : reduce_min(best);
-  }
-};
-
-template <class V>
-using Maximum = Extreme<V, true>;
-template <class V>
-using Minimum = Extreme<V, false>;
-
-// One accumulator for each vector of the columns [first, last), of which there are at most kColumns.
-template <class Accumulator, i64 kColumns>
-class Columns {
- public:
-  LB_INLINE Columns(i64 first, i64 last) : first_(first) {
-    for (i64 column = first; column < last; column += kLanes) (*this)[column] = Accumulator();
-  }
-  LB_INLINE Accumulator& operator[](i64 column) { return vectors_[uint64_t(column - first_) / kLanes]; }
-
- private:
-  i64 first_;
-  union { Accumulator vectors_[ceil_div(kColumns, kLanes)]; };  // A union leaves the unused ones unset.
-};
 
 // Room for a row that is loaded and stored in whole vectors.
 LB_INLINE constexpr i64 padded(i64 length) { return ceil_div(length, 16) * 16; }

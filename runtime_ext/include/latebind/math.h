@@ -21,11 +21,20 @@ struct Split {
   constexpr Split(f64 value) : high(f32(i64(value * 0x1p15)) * 0x1p-15f), low(f32(value - high)) {}
 };
 
-// Coefficients come lowest power first.
+// Horner's rule in x^2 on pairs of terms, which halves the chain of operations that wait for each other.
 template <class V, class... Rest>
-LB_INLINE V polynomial(V x, Lane<V> first, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) return first;
-  else return mul_add(polynomial(x, rest...), x, first);
+LB_INLINE V in_pairs(V x, V square, Lane<V> even, Lane<V> odd, Rest... rest) {
+  const V pair = mul_add(x, odd, even);
+  if constexpr (sizeof...(rest) == 0) return pair;
+  else if constexpr (sizeof...(rest) == 1) return mul_add(square, V(rest...), pair);
+  else return mul_add(in_pairs(x, square, rest...), square, pair);
+}
+
+// Coefficients come lowest power first. In f32 the first is added on its own, for less rounding error.
+template <class V, class... Rest>
+LB_INLINE V polynomial(V x, Lane<V> first, Lane<V> second, Rest... rest) {
+  if constexpr (sizeof(Lane<V>) == 8) return in_pairs(x, x * x, first, second, rest...);
+  else return mul_add(in_pairs(x, x * x, second, rest...), x, first);
 }
 
 // x = n ln 2 + r. Returns e^r - 1.

@@ -11,27 +11,24 @@ namespace {
 constexpr uint64_t kWordsPerKey = 2;
 
 i64 rank_by_bitmap(lb_host* host, i64* ranks, const i64* keys, i64 count, i64 least, i64 words) {
-  struct Word {
-    uint64_t bits;
-    i64 set_before;
-  };
-  const Scratch<Word> memory(host, words);
-  Word* const bitmap = memory;
-  memset(bitmap, 0, words * sizeof(Word));
+  const Scratch<uint64_t> bits_memory(host, words);
+  const Scratch<uint32_t> counts_memory(host, words);
+  uint64_t* const bits = bits_memory;
+  uint32_t* const set_before = counts_memory;
+  memset(bits, 0, words * sizeof *bits);
   for (i64 n = 0; n < count; ++n) {
     const uint64_t place = keys[n] - least;
-    bitmap[place / 64].bits |= uint64_t(1) << place % 64;
+    bits[place / 64] |= uint64_t(1) << place % 64;
   }
   i64 distinct = 0;
   for (i64 word = 0; word < words; ++word) {
-    bitmap[word].set_before = distinct;
-    distinct += __builtin_popcountll(bitmap[word].bits);
+    set_before[word] = distinct;
+    distinct += __builtin_popcountll(bits[word]);
   }
   parallel_range(host, threads_for(host, 8.0 * count), count, 8, [=](i64 begin, i64 end, int) {
     for (i64 n = begin; n < end; ++n) {
-      const uint64_t place = keys[n] - least;
-      const Word word = bitmap[place / 64];
-      ranks[n] = word.set_before + __builtin_popcountll(word.bits & ((uint64_t(1) << place % 64) - 1));
+      const uint64_t place = keys[n] - least, word = place / 64;
+      ranks[n] = set_before[word] + __builtin_popcountll(bits[word] & ((uint64_t(1) << place % 64) - 1));
     }
   });
   return distinct;
@@ -53,15 +50,12 @@ i64 rank_by_sorting(lb_host* host, i64* ranks, const i64* keys, i64 count) {
 void dense_ranks(lb_host* host, i64* ranks, i64* distinct, const i64* keys, i64 count) {
   *distinct = 0;
   if (count == 0) return;
-  Minimum<Vec<i64>> lows;
-  Maximum<Vec<i64>> highs;
-  for_lanes(0, count, [&](i64 n, auto lanes) LB_LAMBDA {
-    const Vec<i64> some = load(keys + n, lanes);
-    lows.add(some, lanes), highs.add(some, lanes);
-  });
-  const uint64_t words = uint64_t(highs.across() - lows.across()) / 64 + 1;
-  *distinct = words <= kWordsPerKey * count ? rank_by_bitmap(host, ranks, keys, count, lows.across(), words)
-                                            : rank_by_sorting(host, ranks, keys, count);
+  i64 least = keys[0], greatest = keys[0];
+  for (i64 n = 1; n < count; ++n) least = lesser(least, keys[n]), greatest = greater(greatest, keys[n]);
+  const uint64_t words = uint64_t(greatest - least) / 64 + 1;
+  const bool is_dense = words <= kWordsPerKey * count && count <= UINT32_MAX;
+  *distinct = is_dense ? rank_by_bitmap(host, ranks, keys, count, least, words)
+                       : rank_by_sorting(host, ranks, keys, count);
 }
 
 }  // namespace lb

@@ -54,6 +54,10 @@ LB_INLINE With<V, To> convert(V x) {
     if constexpr (kSame<To, i64> && detail::kPrefersI32<V>) {
       if (all(abs(x) < From(0x1p31))) return cast<i64>(cast<i32>(x));
       return detail::each_lane([](From lane) { return convert<i64>(lane); }, x);
+#if LB_AVX
+    } else if constexpr (kSame<To, i64> && kSame<V, f32>) {
+      return __builtin_ia32_cvttss2si64(native::Vector<f32, 4>{x});
+#endif
     } else {
       constexpr From lowest = From(detail::kSignBit<To>);
       return cast<To>(select(abs(x) < -lowest, x, lowest));

@@ -27,6 +27,17 @@ LB_INLINE Register<T> load_first(const T* p, int count) {
 #endif
 }
 
+// Four floats, and zeros after them.
+LB_INLINE Register<f32> load_four(const f32* p) {
+#if LB_AVX
+  Register<f32> x;
+  asm("vmovups %1, %x0" : "=v"(x) : "m"(*reinterpret_cast<const f32(*)[4]>(p)));
+  return x;
+#else
+  return load(p);
+#endif
+}
+
 // Stores by halves, which beats AVX2's masked store when the count is predictable.
 template <class T, int N = kWidth<T>>
 LB_INLINE void store_first(T* p, Vector<T, N> x, int count) {

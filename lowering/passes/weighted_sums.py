@@ -1,0 +1,48 @@
+"""Divides a softmax-weighted sum once, at its end, so that one pass gives both it and the normaliser."""
+
+from __future__ import annotations
+
+from latebind.lowering import ir, scalar
+from latebind.lowering.expr import Apply, Expr, Reduce, walk
+from latebind.lowering.placement import Loop
+
+
+def defer_normalisers(program: ir.Program) -> None:
+    for op in ir.all_ops(program.body):
+        if isinstance(op, ir.Kernel) and any(_deferred(expr) is not expr for expr in walk(op.expressions)):
+            op.replace_operands(scalar.rewriter(_deferred))
+
+
+def _arguments(expr: Expr, function: str) -> tuple[Expr, ...]:
+    return expr.arguments if isinstance(expr, Apply) and expr.function == function else ()
+
+
+def _reduces(expr: Expr, combine: str, body: Expr, like: Reduce) -> bool:
+    return (
+        isinstance(expr, Reduce)
+        and (expr.combine, Loop.of(expr)) == (combine, Loop.of(like))
+        and expr.body is body
+        and expr.where is like.where
+    )
+
+
+def _is_softmax(weight: Expr, normaliser: Expr, over: Reduce) -> bool:
+    """Then weights are at most 1 and the normaliser at least 1, so deferring it underflows nothing."""
+    shifted = _arguments(weight, "exp") and _arguments(weight.children[0], "sub")
+    return (
+        bool(shifted)
+        and _reduces(shifted[1], "maximum", shifted[0], over)
+        and _reduces(normaliser, "add", weight, over)
+    )
+
+
+def _deferred(expr: Expr) -> Expr:
+    if not (isinstance(expr, Reduce) and expr.combine == "add"):
+        return expr
+    factors = _arguments(expr.body, "mul")
+    for share, value in zip(factors, reversed(factors), strict=True):
+        if (parts := _arguments(share, "div")) and _is_softmax(parts[0], parts[1], expr):
+            weight, normaliser = parts
+            total = scalar.bind("add", expr.var, expr.start, expr.stop, expr.where, weight * value)
+            return total / scalar.maximum(normaliser, 1)  # It is 0 for an empty range.
+    return expr
