@@ -23,6 +23,12 @@ _FLAGS = (
     " -fvisibility=hidden -w"
 )
 _INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+_PARTS = re.compile(r"// In (\d+) parts")
+
+
+def parts_line(count: int) -> str:
+    """The first line of a source that has this many sections under `LB_BUILDS`."""
+    return f"// In {count} parts, which can be compiled apart."
 
 
 @dataclass(frozen=True)
@@ -72,13 +78,18 @@ class Toolchain:
         def build(library: Path) -> None:
             main = library.with_suffix(".cpp")
             main.write_text(source, encoding="utf-8")
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                compiled = pool.submit(self._run, *flags, "-c", main, "-o", main.with_suffix(".o"))
-                objects = list(pool.map(self._kernel_object, kernels))
-                compiled.result()
-            self._run(
-                "-shared", main.with_suffix(".o"), *objects, *linked, "-o", library, "-ldl", "-lpthread"
-            )
+            cores, marked = _cores(), _PARTS.match(source)
+            parts = min(int(marked[1]), cores) if marked else 1
+
+            def compile_part(part: int) -> Path:
+                built = library.with_suffix(f".{part}.o")
+                self._run(*flags, f"-DLB_PARTS={parts}", f"-DLB_PART={part}", "-c", main, "-o", built)
+                return built
+
+            with ThreadPoolExecutor(cores) as pool:
+                own, kernel_objects = pool.map(compile_part, range(parts)), pool.map(self._kernel_object, kernels)
+                objects = [*own, *kernel_objects]
+            self._run("-shared", *objects, *linked, "-o", library, "-ldl", "-lpthread")
 
         return cache.cached(f"{self._key(source, files, [*flags, *linked])}.so", build)
 
@@ -139,6 +150,10 @@ class Toolchain:
                 f"{self.command[0]} failed on latebind's code:\n{result.stderr[:4000]}",
                 advice="Set CXX to GCC 12, Clang 14 or newer. If that is what ran, please report this.",
             )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _read(path: Path) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from latebind.codegen.cpp import regions, syntax
 from latebind.codegen.cpp.kernel_set import KernelSet
 from latebind.codegen.cpp.routines import ROUTINES
+from latebind.codegen.cpp.source_file import source_file
 from latebind.codegen.cpp.statements import HostWriter
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.expr import Apply, walk
@@ -47,26 +48,14 @@ class _HostPrinter(HostWriter):
         costly = (e for op in self.ops for e in walk(op.expressions) if isinstance(e, Apply))
         if any(FUNCTIONS[expr.function].cost > 4 for expr in costly):
             self.headers.add("math.h")
-        caches = f" WeightCache weights[{self.weight_caches}]; " if self.weight_caches else ""
-        lines = [f'#include "latebind/{header}"' for header in sorted(self.headers)]
-        lines += ["", "namespace lb {", "namespace {", ""]
-        lines += self.kernels.definitions()
-        lines += [
-            f"struct Instance {{{caches}}};",
-            "",
-            "void run(Instance& instance, lb_host* host, const lb_value* inputs, lb_value* outputs) {",
-            f"  Memory::Slot slots[{max(len(self.slots), 1)}] = {{}};",
-            f"  Memory memory(host, slots, {len(self.slots)});",
-            *(f"  {line}" for line in self.scope.lines),
-            "}",
-            "",
-            "}  // namespace",
-            "}  // namespace lb",
-            "",
-            'extern "C" __attribute__((visibility("default"))) const lb_program latebind_program =',
-            f"    lb::program<lb::Instance, lb::run>({len(needs)}, {len(outputs)});",
+        host = [
+            f"Memory::Slot slots[{max(len(self.slots), 1)}] = {{}};",
+            f"Memory memory(host, slots, {len(self.slots)});",
+            *self.scope.lines,
         ]
-        return CppProgram("\n".join(lines) + "\n", needs, self.fallbacks, self.kernels.names)
+        arity = len(needs), len(outputs)
+        source = source_file(self.headers, self.kernels.functions(), self.weight_caches, host, arity)
+        return CppProgram(source, needs, self.fallbacks, self.kernels.names)
 
     def inputs(self) -> str:
         params = self.program.body.params

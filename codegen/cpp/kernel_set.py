@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from latebind.codegen.cpp import kernels, syntax
 from latebind.codegen.nests import Nest
@@ -14,13 +15,29 @@ from latebind.lowering.values import Value
 _MOST_LISTINGS = 3
 
 
+@dataclass
+class KernelFunction:
+    name: str
+    parameters: tuple[str, ...]
+    body: tuple[str, ...]
+    locations: list[str] = field(default_factory=list)
+
+    @property
+    def signature(self) -> str:
+        return "\n".join(syntax.wrapped_call(f"__attribute__((noinline)) void {self.name}", self.parameters, ""))
+
+    def definition(self) -> list[str]:
+        body = (f"  {line}" for line in _reindented(self.body))
+        return [*map(syntax.comment, self.locations), f"{self.signature} {{", *body, "}"]
+
+
 class KernelSet:
     def __init__(self, ops: Sequence[ir.Op]) -> None:
         self.ops = ops
         self.nests: dict[ir.Op, Nest] = {op: kernels.cpu_nest(op) for op in ops if isinstance(op, ir.Kernel)}
         self.unlisted = self._unlisted_filters()
         self.names: dict[ir.Op, str] = {}
-        self._functions: dict[str, tuple[str, list[str]]] = {}  # by text: the name, and the source lines
+        self._functions: dict[tuple[tuple[str, ...], ...], KernelFunction] = {}  # by parameters and body
 
     def _unlisted_filters(self) -> dict[ir.Op, Value]:
         """The kernels that get a filter's rows a block at a time. If one of its readers does, all do."""
@@ -45,20 +62,16 @@ class KernelSet:
         if not nest.writes or (not isinstance(op, ir.Filter) and any(var.extent == 0 for var in nest.vars)):
             return None
         parameters, body = kernels.print_kernel(nest, self.unlisted.get(op))
-        header = syntax.wrapped_call("__attribute__((noinline)) void KERNEL", parameters.declarations(), " {")
-        text = "\n".join([*header, *(f"  {line}" for line in _reindented(body)), "}"])
+        text = tuple(parameters.declarations()), tuple(body)
         new_name = f"{type(op).__name__.lower()}_{len(self._functions)}"
-        self.names[op], locations = self._functions.setdefault(text, (new_name, []))
-        if op.location and str(op.location) not in locations:
-            locations.append(str(op.location))
-        return self.names[op], parameters
+        function = self._functions.setdefault(text, KernelFunction(new_name, *text))
+        self.names[op] = function.name
+        if op.location and str(op.location) not in function.locations:
+            function.locations.append(str(op.location))
+        return function.name, parameters
 
-    def definitions(self) -> list[str]:
-        return [
-            line
-            for text, (name, locations) in self._functions.items()
-            for line in (*map(syntax.comment, locations), text.replace("KERNEL", name, 1), "")
-        ]
+    def functions(self) -> list[KernelFunction]:
+        return list(self._functions.values())
 
 
 def _reindented(lines: Sequence[str]) -> list[str]:

@@ -5,6 +5,19 @@
 
 #include "latebind/core.h"
 
+// A long file may be compiled LB_PARTS times, each time with another LB_PART, and the objects linked.
+#ifndef LB_PARTS
+#define LB_PARTS 1
+#define LB_PART 0
+#endif
+#define LB_BUILDS(part) ((part) % LB_PARTS == LB_PART)
+
+#ifdef __clang__
+#define LB_QUICK_TO_COMPILE
+#else
+#define LB_QUICK_TO_COMPILE __attribute__((optimize("Og", "wrapv")))
+#endif
+
 namespace lb {
 
 using Sizes = std::initializer_list<i64>;
