@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
-from latebind import _cpu
+from latebind import _cpu, _progress
 from latebind._options import Options
 from latebind.codegen.cpp import print_program
 from latebind.lowering import fallbacks, ir
@@ -55,12 +55,14 @@ def compile_aten_graph(
     if options.fallback == "error":
         _refuse_fallbacks(program)
     code = print_program(program)
-    run = _with_constant_outputs(_cpu.load(code, program.constants), program.body.yielded)
+    with _progress.stage("building C++"):
+        run = _with_constant_outputs(_cpu.load(code, program.constants), program.body.yielded)
     return CompiledGraph(
         program, code.source, code.kernel_names, run, native_run=None if code.fallbacks else run
     )
 
 
+@_progress.stage("optimising")
 def plan_for_cpu(graph: GraphModule, constant_inputs: Collection[int]) -> ir.Program:
     program = lower_graph(graph, constant_inputs)
     optimise(program)
@@ -74,6 +76,7 @@ def first_gpu(graph: GraphModule) -> torch.device | None:
     return next((x.device for x in traced if isinstance(x, torch.Tensor) and x.is_cuda), None)
 
 
+@_progress.stage("building Triton kernels")
 def _compile_for_triton(
     graph: GraphModule, options: Options, constant_inputs: Collection[int], device: torch.device
 ) -> CompiledGraph:

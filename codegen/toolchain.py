@@ -87,7 +87,10 @@ class Toolchain:
                 return built
 
             with ThreadPoolExecutor(cores) as pool:
-                own, kernel_objects = pool.map(compile_part, range(parts)), pool.map(self._kernel_object, kernels)
+                own, kernel_objects = (
+                    pool.map(compile_part, range(parts)),
+                    pool.map(self._kernel_object, kernels),
+                )
                 objects = [*own, *kernel_objects]
             self._run("-shared", *objects, *linked, "-o", library, "-ldl", "-lpthread")
 

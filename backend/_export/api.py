@@ -9,12 +9,14 @@ from typing import Any
 
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
+from latebind import _progress
 from latebind._export.assembly import Convention, held_tensors
 from latebind._export.inputs import describe_leaf
 from latebind._export.tracing import trace
 from latebind._torch_private.programs import specs_by_leaf, tree_flatten_with_path
 
 
+@_progress.stage("tracing")
 def export(
     model: Callable[..., Any],
     args: tuple[Any, ...],

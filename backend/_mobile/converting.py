@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
+from latebind import _progress
 from latebind._export.flatten import flatten_program
 from latebind._mobile import delegate, memory, pte, schema
 from latebind._package import building, container, cpu_code, machines, summary
@@ -17,6 +18,7 @@ from latebind.codegen.cpp import print_program
 from latebind.lowering.errors import CompileError
 
 
+@_progress.stage("building for ExecuTorch")
 def to_executorch(
     program: ExportedProgram,
     path: str | os.PathLike[str],

@@ -12,12 +12,14 @@ from typing import Protocol
 from torch.export import ExportedProgram
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
+from latebind import _progress
 from latebind._export.flatten import FlatProgram, flatten_program
 from latebind._package import container, cpu_code, interface, machines
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.errors import CompileError
 
 
+@_progress.stage("building the package")
 def package(program: ExportedProgram, path: str | os.PathLike[str], target: str = "cpu") -> Path:
     """Compiles `program`, with its weights as they are now, into one file that runs without Python.
 

@@ -12,6 +12,7 @@ from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch.fx.experimental import _config as shape_config
 
+from latebind import _progress
 from latebind._torch_private.gate import hooks_enabled
 from latebind._torch_private.symbols import UnansweredQuestion
 
@@ -34,7 +35,8 @@ def install(backend_type: type, refusal: Callable[[UnansweredQuestion, str], Exc
         if not isinstance(_innermost(arguments["compiler_fn"]), backend_type):
             return original(*args, **kwargs)
         # Input sizes that merely happen to be equal would share a symbol, and compile again when they differ.
-        with hooks_enabled(), config.patch(_FLAGS), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        separate_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        with _progress.stage("tracing"), hooks_enabled(), config.patch(_FLAGS), separate_sizes:
             try:
                 return original(*args, **kwargs)
             except TorchDynamoException as error:

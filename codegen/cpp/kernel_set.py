@@ -24,7 +24,9 @@ class KernelFunction:
 
     @property
     def signature(self) -> str:
-        return "\n".join(syntax.wrapped_call(f"__attribute__((noinline)) void {self.name}", self.parameters, ""))
+        return "\n".join(
+            syntax.wrapped_call(f"__attribute__((noinline)) void {self.name}", self.parameters, "")
+        )
 
     def definition(self) -> list[str]:
         body = (f"  {line}" for line in _reindented(self.body))

@@ -183,7 +183,7 @@ class _KernelPrinter(LoopPrinter):
             with self.kept_blocks(body, ("0", count)) as (scope, span):
                 self.owned_steps(nest.row[0], scope, span)
             # With no rows, every index is out of bounds, and one thread must run to say so.
-            return f"parallel_range(host, threads, {self.size(sizes.maximum(nest.row[1], 1))}, 1"
+            return f"parallel_shares(host, threads, {self.size(sizes.maximum(nest.row[1], 1))}"
         offsets = None if first in nest.ordered or self.over_kept_rows else self.segment_offsets()
         second = nest.vars[1] if self.can_split_rows() else None
         if second is not None and offsets is None:

@@ -26,7 +26,9 @@ def test_a_slow_compilation_shows_its_stage_and_then_erases_it(monkeypatch):
     terminal, load = Terminal(), _cpu.load
     monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(_progress, "_REFRESH_SECONDS", 0.01)
-    monkeypatch.setattr(_cpu, "load", lambda *args: terminal.wait_for("latebind: building C++") or load(*args))
+    monkeypatch.setattr(
+        _cpu, "load", lambda *args: terminal.wait_for("latebind: building C++") or load(*args)
+    )
     monkeypatch.setattr(sys, "stderr", terminal)
     assert torch.compile(lambda x: x[x > 0].sum(), backend="latebind")(torch.ones(3)) == 3
     assert terminal.getvalue().endswith("\r\x1b[K")

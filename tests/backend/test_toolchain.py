@@ -1,13 +1,18 @@
 """The cache of compiled code, and the search for a compiler."""
 
 import ctypes
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+import latebind
 from latebind import CompileError, runtime_ext
 from latebind.codegen import toolchain
+from latebind.codegen.cpp import source_file
+from support import assert_agrees
 
 RUNTIME = toolchain.Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS)
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
@@ -72,3 +77,23 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch, variable):
     monkeypatch.setenv(variable, "no-such-thing")
     with pytest.raises(CompileError, match=r"apt install g\+\+"):
         build()
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_a_long_program_is_built_in_parts_and_its_repeated_layers_share_kernels(cores, monkeypatch, cache):
+    def layers(x):
+        for _ in range(3):
+            x = x.cumsum(0).softmax(1)
+        return x[x > 0.1]
+
+    monkeypatch.setattr(source_file, "_LINES_PER_PART", 20)
+    monkeypatch.setattr(source_file, "_LONG_HOST", 0)
+    monkeypatch.setattr(toolchain, "_cores", lambda: cores)
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(
+        subprocess, "run", lambda command, **how: commands.append(command) or run(command, **how)
+    )
+    fast = torch.compile(layers, backend="latebind", fullgraph=True)
+    assert_agrees(fast, layers, [(torch.randn(5, 9),)])
+    assert any(f"-DLB_PARTS={cores}" in command for command in commands)
+    assert len(re.findall(r"void scan_\d+\([^;]*\{", latebind.explain(layers, torch.randn(5, 9)).source)) == 1

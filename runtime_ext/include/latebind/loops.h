@@ -1,7 +1,8 @@
-// What generated kernels use: ways to share loops among threads, rows, and checked indices.
+// What generated kernels use: rows and checked indices, with accumulators and threads.
 #pragma once
 
 #include "latebind/accumulators.h"
+#include "latebind/sharing.h"
 #include "latebind/simd/tile.h"
 
 namespace lb {
@@ -40,51 +41,12 @@ LB_INLINE void prefetch(const T* p, i64 start, i64 length) {
   if (length * sizeof(T) > 128) __builtin_prefetch(row + 128), __builtin_prefetch(row + 192);
 }
 
-// Like parallel_for, for a body that captures by value: a local copy keeps the captures in registers.
-template <class Body>
-LB_INLINE void parallel_range(lb_host* host, int threads, i64 count, i64 align, const Body& body) {
-  parallel_for(host, threads, count, align, [&body](i64 begin, i64 end, int thread) LB_LAMBDA {
-    const Body local = body;
-    local(begin, end, thread);
-  });
-}
-
 // Calls body(row, first, last) for the columns of each row that fall in a flat range.
 template <class Body>
 LB_INLINE void for_rows(i64 begin, i64 end, i64 width, Body body) {
   i64 row = begin / width, first = begin - row * width;
   for (i64 left = end - row * width; left > 0; left -= width, ++row, first = 0)
     body(row, first, lesser(left, width));
-}
-
-// Where share `part` of `parts` starts in the flat range of segments by columns, balanced by rows.
-// A long segment on the border is split between its columns.
-__attribute__((noinline)) inline i64 segment_share(const i64* offsets, i64 segments, i64 width, i64 part,
-                                                   i64 parts) {
-  constexpr i64 kLongSegment = 256, kColumnStep = 16;
-  const auto weight_before = [&](i64 segment) { return offsets[segment] - offsets[0] + segment; };
-  const i64 goal = weight_before(segments) * part / parts;
-  i64 low = 0, high = segments;
-  while (low < high) {
-    const i64 middle = (low + high + 1) / 2;
-    if (weight_before(middle) <= goal) low = middle;
-    else high = middle - 1;
-  }
-  if (low == segments) return segments * width;
-  const i64 length = weight_before(low + 1) - weight_before(low), inside = goal - weight_before(low);
-  const i64 step = length >= kLongSegment ? lesser(kColumnStep, width) : width;
-  return low * width + lesser((inside * width / length + step / 2) / step * step, width);
-}
-
-template <class Body>
-LB_INLINE void parallel_segments(lb_host* host, int threads, const i64* offsets, i64 segments, i64 width,
-                                 const Body& body) {
-  on_threads(host, threads, [&](int thread) {
-    const Body local = body;
-    const i64 begin = segment_share(offsets, segments, width, thread, threads);
-    const i64 end = segment_share(offsets, segments, width, thread + 1, threads);
-    if (begin < end) local(begin, end, thread);
-  });
 }
 
 // Calls body(i, ahead), in order, for each i whose row_of(i) is in [low, high); `ahead` is a later one.

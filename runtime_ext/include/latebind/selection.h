@@ -21,7 +21,7 @@ class Selection {
   // Calls body(begin, end, thread), which marks those rows, and then counts.
   template <class Body>
   LB_INLINE void fill(lb_host* host, int threads, const Body& body) const {
-    parallel_for(host, threads, rows_, kBlock, [&](i64 begin, i64 end, int thread) LB_LAMBDA {
+    parallel_range(host, threads, rows_, kBlock, [&](i64 begin, i64 end, int thread) LB_LAMBDA {
       const i64 first = begin / kBlock, last = ceil_div(end, kBlock);
       memset(bits_ + first * kWordsPerBlock, 0, (last - first) * kWordsPerBlock * sizeof *bits_);
       const Body local = body;
