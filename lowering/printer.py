@@ -121,7 +121,7 @@ class _Printer:
     def operand(self, item: Any) -> str:
         if isinstance(item, Value):
             return f"%{self.names[item]}"
-        if isinstance(item, list | tuple):
+        if isinstance(item, list | tuple | dict):
             return f"[{self.operands(item)}]"
         return self.expr(item) if isinstance(item, Expr) else " ".join(repr(item).split())
 

@@ -65,9 +65,9 @@ def c_library(machine: Machine) -> Path:
 
 def _uses_xnnpack(program: ir.Program, architecture: str) -> bool:
     def may_use(call: ir.Call) -> bool:
-        is_preferred = call.arguments.get("groups", 1) != 1 or architecture != "x86_64"
-        wanted = call.arguments.get("frozen") or (call.routine == "convolution" and is_preferred)
-        return bool(wanted) and call.results[0].dtype != torch.float64
+        if call.routine in ("matmul", "convolution") and architecture == "x86_64":
+            return False  # Our own kernels are faster there.
+        return bool(call.arguments.get("frozen")) and call.results[0].dtype != torch.float64
 
     return any(may_use(op) for op in ir.all_ops(program.body) if isinstance(op, ir.Call))
 

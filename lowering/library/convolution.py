@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv3d_weight
 
+from latebind.lowering.library.epilogue import finish
 from latebind.lowering.library.registry import Shapes, routine
 
 
@@ -26,16 +27,22 @@ def convolution(
     bias: Tensor | None,
     transposed: bool,
     frozen: bool,
+    epilogue: dict[str, Any] | None = None,
     **how: Any,
 ) -> list[Tensor]:
     """Of channels-last [N, C, D, H, W]. The result's shape implies the output padding."""
     if 0 in shapes[0]:
         return [images.new_empty(shapes[0])]
-    if not transposed:
-        return [torch.conv3d(images, weight, bias, **how)]
-    front, top, left = how.pop("padding")
-    result = _fitted(torch.conv_transpose3d(images, weight, **how)[..., front:, top:, left:], shapes[0][2:])
-    return [result if bias is None else result + bias[:, None, None, None]]
+    if transposed:
+        front, top, left = how.pop("padding")
+        result = _fitted(
+            torch.conv_transpose3d(images, weight, **how)[..., front:, top:, left:], shapes[0][2:]
+        )
+        result = result if bias is None else result + bias[:, None, None, None]
+    else:
+        result = torch.conv3d(images, weight, bias, **how)
+    steps = {name: x.movedim(1, -1) if name == "residual" else x for name, x in (epilogue or {}).items()}
+    return [finish(result.movedim(1, -1), **steps).movedim(-1, 1)]
 
 
 @routine

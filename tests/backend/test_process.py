@@ -86,10 +86,10 @@ def test_the_default_sees_every_change_to_a_weight():
         assert_agrees(fast, layers, calls, rtol=1e-4, atol=1e-4)
 
 
-def test_frozen_weights_are_packed_once_by_xnnpack(tmp_path):
+def test_frozen_weights_are_packed_once(tmp_path):
     run_script(
         """
-        import pathlib, torch
+        import torch
 
         class Model(torch.nn.Module):
             def __init__(self):
@@ -99,18 +99,13 @@ def test_frozen_weights_are_packed_once_by_xnnpack(tmp_path):
             def forward(self, x):
                 return self.linear(x[x[:, 0] > 0])
 
-        def xnnpack_is_loaded():
-            return "xnnpack" in pathlib.Path("/proc/self/maps").read_text()
-
         torch.set_grad_enabled(False)
         model, x = Model(), torch.randn(100, 64)
         frozen = torch.compile(model, backend="latebind", options={"freeze": True})
-        assert not xnnpack_is_loaded()
         for rows in (x, -x.abs(), torch.cat([x[:1].abs(), -x[1:].abs()])):
             torch.testing.assert_close(frozen(rows), model(rows))
-        assert xnnpack_is_loaded()
 
-        # Only XNNPACK's packed copy still holds the old weights.
+        # Only the packed copy still holds the old weights.
         expected = model(x)
         model.linear.weight.data.zero_()
         torch.testing.assert_close(frozen(x), expected)

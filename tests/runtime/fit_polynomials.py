@@ -1,4 +1,4 @@
-"""Prints the coefficients in ``latebind/math.h``, lowest power first. Run it to change a degree."""
+"""Prints the coefficients in ``math.h`` and ``epilogue.cpp``, lowest power first. Run it to refit."""
 
 import math
 from collections.abc import Callable
@@ -46,6 +46,8 @@ def main() -> None:
     fit("sin", lambda z: (np.sin(sqrt(z)) / sqrt(z) - 1) / z, lambda z: z, 0, 2.4675, 5, f64)
     fit("erf near", lambda z: erf(sqrt(z)) / sqrt(z) - 1, np.ones_like, 0, 0.875**2, 6, f32)
     fit("erf far", lambda t: np.log2(erfc(t + 0.875)), lambda t: erfc(t + 0.875), 0, 3.125, 7, f32)
+    tail = np.vectorize(lambda x: math.erfc(x / math.sqrt(2)) / 2)
+    fit("gelu", lambda x: np.log2(tail(x)), lambda x: tail(x) + 1e-7, 0, 6, 9, f32)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,17 @@ import ctypes
 import functools
 import mmap
 import os
+import random
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 from latebind.runtime_ext.libraries import blas_path, xnnpack_path
 
@@ -32,6 +35,7 @@ CPP_TYPES = {
     torch.float64: "f64",
 }
 FLOATS = [torch.float32, torch.float64]
+_MAY_USE_XNNPACK = ("matmul", "matmul_xnnpack", "convolution", "convolution_xnnpack")
 WEIGHT_CACHE = """
 extern "C" WeightCache* new_cache() { return new WeightCache; }
 extern "C" void delete_cache(WeightCache* cache) { delete cache; }
@@ -54,8 +58,9 @@ def _compile(output: Path, *arguments: str | Path) -> Path:
 
 
 @functools.cache
-def _kernel_object(name: str) -> Path:
-    return _compile(_workspace() / f"{name}.o", "-march=native", "-c", RUNTIME / f"src/kernels/{name}.cpp")
+def _kernel_object(name: str, *flags: str) -> Path:
+    output = _workspace() / f"{name}{len(flags)}.o"
+    return _compile(output, "-march=native", *flags, "-c", RUNTIME / f"src/kernels/{name}.cpp")
 
 
 def _kernels_behind(source: str, seen: set[str]) -> Iterator[str]:
@@ -68,11 +73,14 @@ def _kernels_behind(source: str, seen: set[str]) -> Iterator[str]:
                 yield from _kernels_behind(definition.read_text(), seen)
 
 
-def build(source: str, native: bool = True) -> ctypes.CDLL:
+def build(source: str, native: bool = True, floats_in_xnnpack: bool = False) -> ctypes.CDLL:
     """Builds for this processor, or for the architecture's baseline, and links the kernels it includes."""
     folder = Path(tempfile.mkdtemp(dir=_workspace()))
     (folder / "test.cpp").write_text(source)
-    objects = [_kernel_object(name) for name in _kernels_behind(source, set())]
+    objects = [
+        _kernel_object(name, *["-DLB_FLOATS_IN_XNNPACK=1"] * (floats_in_xnnpack and name in _MAY_USE_XNNPACK))
+        for name in _kernels_behind(source, set())
+    ]
     target = ["-march=native"] if native else []
     return ctypes.CDLL(str(_compile(folder / "test.so", *target, "-shared", folder / "test.cpp", *objects)))
 
@@ -110,9 +118,15 @@ def fenced(tensor: torch.Tensor) -> torch.Tensor:
 class Kernels:
     """Entry points built on ``host.h``. ``source`` defines the macro ``ENTRY(T)`` for each dtype."""
 
-    def __init__(self, source: str, dtypes: Iterable[torch.dtype], libraries: bool = True) -> None:
+    def __init__(
+        self,
+        source: str,
+        dtypes: Iterable[torch.dtype],
+        libraries: bool = True,
+        floats_in_xnnpack: bool = False,
+    ) -> None:
         entries = "\n".join(f"ENTRY({CPP_TYPES[dtype]})" for dtype in dtypes)
-        self.library = build(f'#include "host.h"\n{source}\n{entries}')
+        self.library = build(f'#include "host.h"\n{source}\n{entries}', floats_in_xnnpack=floats_in_xnnpack)
         if libraries:
             xnnpack = ctypes.CDLL(str(xnnpack_path()), os.RTLD_LOCAL | os.RTLD_DEEPBIND)
             blas = ctypes.CDLL(str(blas_path()), os.RTLD_LOCAL | os.RTLD_NOLOAD)
@@ -142,6 +156,26 @@ def integers(*shape: int, dtype: torch.dtype) -> torch.Tensor:
 def blank(*shape: int, dtype: torch.dtype) -> torch.Tensor:
     """A fenced result, filled with NaN so that an element left unwritten shows."""
     return fenced(torch.full(shape, torch.nan, dtype=dtype))
+
+
+class Epilogue:
+    """Random steps for a result of this shape, whose last dimension is contiguous. Pass it `.fields`."""
+
+    ACTIVATIONS = (lambda x: x, lambda x: x.clamp(-30, 50), F.gelu, F.silu)  # as ``lb::Activation`` has them
+
+    def __init__(self, *shape: int) -> None:
+        self.activation = random.randrange(len(self.ACTIVATIONS))
+        self.operands = [
+            fenced(integers(*each, dtype=torch.float32) / 4) if random.random() < 0.7 else None
+            for each in (shape[-1:], shape[-1:], shape)
+        ]
+        addresses = (0 if x is None else x.data_ptr() for x in self.operands)
+        self.fields = struct.pack("3Piff4x", *addresses, self.activation, -30, 50)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        for operand, step in zip(self.operands, (torch.mul, torch.add, torch.add), strict=True):
+            x = x if operand is None else step(x, operand)
+        return self.ACTIVATIONS[self.activation](x)
 
 
 def assert_near(actual: torch.Tensor, exact: torch.Tensor) -> None:

@@ -1,22 +1,34 @@
 """Convolution and its weight gradient against eager, over random geometries."""
 
 import ctypes
+import itertools
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import pytest
 import torch
-from runtime.harness import FLOATS, WEIGHT_CACHE, Kernels, assert_near, blank, fenced, integers, view
+from runtime.harness import (
+    FLOATS,
+    WEIGHT_CACHE,
+    Epilogue,
+    Kernels,
+    assert_near,
+    blank,
+    fenced,
+    integers,
+    view,
+)
 
 SOURCE = rf"""
-#include "latebind/convolution.h"
+#include "latebind/convolution_gradient.h"
 {WEIGHT_CACHE}
 #define ENTRY(T)                                                                                        \
   extern "C" const char* convolution_##T(View<T, 5>& out, View<const T, 5>& input,                      \
                                          View<const T, 5>& weight, const T* bias,                       \
-                                         ConvolutionGeometry& geometry, WeightCache* frozen) {{         \
-    RUN(convolution(host, out, input, weight, bias, geometry, frozen));                                 \
+                                         ConvolutionGeometry& geometry, WeightCache* frozen,            \
+                                         Epilogue* epilogue) {{                                         \
+    RUN(convolution(host, out, input, weight, bias, geometry, frozen, epilogue ? *epilogue : Epilogue())); \
   }}                                                                                                    \
   extern "C" const char* weight_gradient_##T(View<T, 5>& grad_weight, View<const T, 5>& grad_out,       \
                                              View<const T, 5>& input, ConvolutionGeometry& geometry) {{ \
@@ -87,11 +99,12 @@ def layers(rank: int, transposed: bool, dtype: torch.dtype) -> Iterator[Layer]:
 
 
 def check(kernels: Kernels, layer: Layer, x: torch.Tensor, frozen: object = None) -> None:
-    expected = layer.eager(x, layer.weight.double())
-    out = blank(*expected.movedim(1, -1).shape, dtype=x.dtype).movedim(-1, 1)
-    operands = (view(out), view(x), view(layer.weight), layer.bias, layer.geometry(), frozen)
-    kernels.call("convolution", x.dtype, *operands)
-    assert_near(out, expected)
+    expected = layer.eager(x, layer.weight.double()).movedim(1, -1)
+    out = blank(*expected.shape, dtype=x.dtype)
+    epilogue = Epilogue(*out.shape) if x.dtype == torch.float32 and random.random() < 0.5 else None
+    operands = (view(out.movedim(-1, 1)), view(x), view(layer.weight), layer.bias, layer.geometry(), frozen)
+    kernels.call("convolution", x.dtype, *operands, epilogue and epilogue.fields)
+    assert_near(out, epilogue(expected) if epilogue else expected)
 
 
 def inputs_for(layer: Layer) -> list[torch.Tensor]:
@@ -117,10 +130,35 @@ def test_frozen_weights_serve_any_batch_and_extent(kernels: Kernels, rank: int, 
     for layer in layers(rank, transposed, torch.float32):
         with kernels.weight_cache() as cache:
             for x in inputs_for(layer):
-                before = kernels.library.xnnpack_runs()
                 check(kernels, layer, x, cache)
-                if rank < 3 and len(x) and layer.output_padding[2] < layer.stride[2]:
-                    assert kernels.library.xnnpack_runs() > before
+
+
+def test_frozen_weights_can_run_in_xnnpack() -> None:
+    kernels = Kernels(SOURCE, FLOATS[:1], floats_in_xnnpack=True)
+    for rank, transposed in itertools.product((1, 2), (False, True)):
+        for layer in layers(rank, transposed, torch.float32):
+            with kernels.weight_cache() as cache:
+                for x in inputs_for(layer):
+                    before = kernels.library.xnnpack_runs()
+                    check(kernels, layer, x, cache)
+                    if len(x) and layer.output_padding[2] < layer.stride[2]:
+                        assert kernels.library.xnnpack_runs() > before
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "padding"), [(32, 32, 1), (35, 81, 0), (70, 150, 2)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_winograd(kernels: Kernels, inputs: int, outputs: int, padding: int, frozen: bool) -> None:
+    random.seed(inputs)
+    torch.manual_seed(inputs)
+    weight = torch.randn(outputs, 1, 3, 3, inputs).movedim(-1, 1) / 16
+    weight, bias = fenced(weight.contiguous() if padding else weight), fenced(torch.randn(outputs))
+    layer = Layer(2, weight, bias, [1, 1, 1], [0, padding, padding], [1, 1, 1], False, [0, 0, 0], 1)
+    with kernels.weight_cache() as cache:
+        for batch, height, width in ((0, 3, 3), (1, 3, 3), (1, 4, 7), (3, 15, 18), (2, 12, 13)):
+            x = fenced(torch.randn(batch, 1, height, width, inputs)).movedim(-1, 1)
+            if batch == 2:
+                x[0, 3, 0, 4, 4], x[1, 0, 0, 7, 2] = torch.nan, torch.inf
+            check(kernels, layer, x, cache if frozen else None)
 
 
 @every_kind
@@ -144,9 +182,3 @@ def test_nan_spreads_as_in_eager(kernels: Kernels, groups: int, transposed: bool
     x = torch.randn(1, 1, 9, 9, 8).movedim(-1, 1)
     x[0, 3, 0, 4, 4] = torch.nan
     check(kernels, layer, x)
-
-
-def test_without_xnnpack() -> None:
-    kernels = Kernels(SOURCE, FLOATS[:1], libraries=False)
-    for layer in layers(2, False, torch.float32):
-        check(kernels, layer, layer.random_input(2, 9))

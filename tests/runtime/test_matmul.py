@@ -1,19 +1,31 @@
 """Matrix products against eager, on every path that a shape or a layout selects."""
 
 import itertools
+import random
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from runtime.harness import FLOATS, WEIGHT_CACHE, Kernels, assert_near, blank, fenced, integers, view
+from runtime.harness import (
+    FLOATS,
+    WEIGHT_CACHE,
+    Epilogue,
+    Kernels,
+    assert_near,
+    blank,
+    fenced,
+    integers,
+    view,
+)
 
 SOURCE = rf"""
 #include "latebind/matmul.h"
 {WEIGHT_CACHE}
 #define ENTRY(T)                                                                                  \
   extern "C" const char* matmul_##T(View<T, 3>& out, View<const T, 3>& a, View<const T, 3>& b,    \
-                                    const T* bias, WeightCache* frozen) {{                        \
-    RUN(matmul(host, out, a, b, bias, frozen));                                                   \
+                                    const T* bias, WeightCache* frozen, Epilogue* epilogue) {{    \
+    RUN(matmul(host, out, a, b, bias, frozen, epilogue ? *epilogue : Epilogue()));                \
   }}
 """
 LAYOUTS = ["rows", "columns", "spaced", "shared"]
@@ -22,6 +34,12 @@ LAYOUTS = ["rows", "columns", "spaced", "shared"]
 @pytest.fixture(scope="module")
 def kernels() -> Kernels:
     return Kernels(SOURCE, FLOATS)
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["ours", "xnnpack"])
+def packers(request: pytest.FixtureRequest) -> Kernels:
+    """Each way of running frozen weights, whichever this architecture prefers."""
+    return Kernels(SOURCE, FLOATS, floats_in_xnnpack=request.param)
 
 
 def operand(layout: str, batch: int, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
@@ -41,16 +59,21 @@ def check(
     bias: torch.Tensor | None = None,
     frozen: object = None,
     threads: int = 3,
+    finishes: bool = False,
 ) -> None:
     out = blank(*a.shape[:2], b.shape[2], dtype=a.dtype)
-    kernels.call("matmul", a.dtype, view(out), view(a), view(b), bias, frozen, threads=threads)
-    assert_near(out, a.double() @ b.double() + (0 if bias is None else bias))
+    epilogue = Epilogue(*out.shape) if finishes else None
+    operands = view(out), view(a), view(b), bias, frozen, epilogue and epilogue.fields
+    kernels.call("matmul", a.dtype, *operands, threads=threads)
+    product = a.double() @ b.double() + (0 if bias is None else bias)
+    assert_near(out, epilogue(product) if epilogue else product)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(LAYOUTS, LAYOUTS)))
 def test_layouts_and_edges(kernels: Kernels, dtype: torch.dtype, left: str, right: str) -> None:
     torch.manual_seed(0)
+    random.seed(left + right)
     shapes = [
         (0, 2, 2, 2),
         (2, 0, 3, 3),
@@ -64,7 +87,13 @@ def test_layouts_and_edges(kernels: Kernels, dtype: torch.dtype, left: str, righ
     shapes += [(1, 200, 300, 270), (2, 61, 130, 33), (13, 7, 5, 3), (1, 130, 3, 1100), (1, 4, 70, 2500)]
     for (batch, m, n, k), biased in itertools.product(shapes, (False, True)):
         bias = fenced(integers(n, dtype=dtype)) if biased else None
-        check(kernels, operand(left, batch, m, k, dtype), operand(right, batch, k, n, dtype), bias)
+        check(
+            kernels,
+            operand(left, batch, m, k, dtype),
+            operand(right, batch, k, n, dtype),
+            bias,
+            finishes=biased and dtype == torch.float32,
+        )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -72,6 +101,8 @@ def test_layouts_and_edges(kernels: Kernels, dtype: torch.dtype, left: str, righ
 def test_large(kernels: Kernels, dtype: torch.dtype, layout: str) -> None:
     a, b = operand(layout, 1, 513, 520, dtype), operand("columns", 1, 520, 515, dtype)
     check(kernels, a, b / 3, torch.randn(515, dtype=dtype), threads=4)
+    if dtype == torch.float32:
+        check(kernels, a, b, threads=2, finishes=True)
 
 
 def test_sees_a_changed_weight(kernels: Kernels) -> None:
@@ -81,53 +112,73 @@ def test_sees_a_changed_weight(kernels: Kernels) -> None:
     check(kernels, a, b)
 
 
-@pytest.mark.parametrize(("batch", "n", "k"), [(1, 1, 1), (1, 200, 131), (3, 70, 3), (2, 65, 300)])
+@pytest.mark.parametrize(("batch", "n", "k"), [(1, 1, 1), (1, 200, 131), (3, 70, 3), (2, 65, 600)])
 @pytest.mark.parametrize("right", LAYOUTS)
-def test_frozen_runs_in_xnnpack_at_any_row_count(
-    kernels: Kernels, batch: int, n: int, k: int, right: str
-) -> None:
-    b, bias = operand(right, batch, k, n, torch.float32), fenced(integers(n, dtype=torch.float32))
+def test_frozen_weights_serve_any_row_count(packers: Kernels, batch: int, n: int, k: int, right: str) -> None:
+    random.seed(n)
+    for dtype in FLOATS:
+        b, bias = operand(right, batch, k, n, dtype), fenced(integers(n, dtype=dtype))
+        with packers.weight_cache() as cache:
+            for m, left in itertools.product((5, 0, 1, 170), LAYOUTS):
+                a = operand(left, batch, m, k, dtype)
+                check(packers, a, b, bias, cache)
+                if dtype == torch.float32:
+                    check(packers, a.clone(), b, bias, cache, finishes=True)
+
+
+def test_frozen_weights_can_run_in_xnnpack() -> None:
+    kernels = Kernels(SOURCE, FLOATS[:1], floats_in_xnnpack=True)
     with kernels.weight_cache() as cache:
-        for m, left in itertools.product((5, 0, 1, 100), LAYOUTS):
-            before = kernels.library.xnnpack_runs()
-            a = operand(left, batch, m, k, torch.float32)
-            check(kernels, a, b, bias, cache)
-            check(kernels, a.clone(), b, bias, cache)
-            assert (kernels.library.xnnpack_runs() > before) == (m > 0)
+        check(kernels, torch.randn(1, 3, 20), torch.randn(1, 20, 30), None, cache)
+    assert kernels.library.xnnpack_runs() > 0
 
 
-def test_frozen_packs_once_and_again_for_other_weights(kernels: Kernels) -> None:
+def test_gelu_is_as_exact_as_its_formula(kernels: Kernels) -> None:
+    x = torch.cat([torch.linspace(-9, 9, 100_001), torch.tensor([1e-30, -1e30, 1e30, torch.inf, torch.nan])])
+    out, epilogue = blank(1, len(x), 1, dtype=x.dtype), struct.pack("3Piff4x", 0, 0, 0, 2, 0, 0)
+    one = torch.ones(1, 1, 1)
+    kernels.call("matmul", x.dtype, view(out), view(x[None, :, None]), view(one), None, None, epilogue)
+    gate = (out.flatten().double() / x)[x.isfinite() & (x != 0)]
+    torch.testing.assert_close(
+        gate, x[x.isfinite() & (x != 0)].double().div(2**0.5).neg().erfc() / 2, rtol=0, atol=2e-7
+    )
+    torch.testing.assert_close(
+        out.flatten()[-4:], torch.tensor([0, 1e30, torch.inf, torch.nan]), equal_nan=True
+    )
+
+
+def test_frozen_packs_once_and_again_for_other_weights(packers: Kernels) -> None:
     a, b = torch.randn(1, 40, 300), torch.randn(1, 300, 200)
     expected, out = a.double() @ b.double(), torch.empty(1, 40, 200)
-    with kernels.weight_cache() as cache:
-        check(kernels, a, b, None, cache, threads=1)
+    with packers.weight_cache() as cache:
+        check(packers, a, b, None, cache, threads=1)
         b.zero_()
-        kernels.call("matmul", a.dtype, view(out), view(a), view(b), None, cache)
+        packers.call("matmul", a.dtype, view(out), view(a), view(b), None, cache, None)
         assert_near(out, expected)
-        check(kernels, a, torch.randn(1, 300, 200), None, cache)
+        check(packers, a, torch.randn(1, 300, 200), None, cache)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("m", [3, 70])
-def test_nan_and_infinity_stay_in_their_rows(kernels: Kernels, frozen: bool, m: int) -> None:
+def test_nan_and_infinity_stay_in_their_rows(packers: Kernels, frozen: bool, m: int) -> None:
     a, b = torch.randn(1, m, 67), torch.rand(1, 35, 67).mT + 1
     a[0, 1, 0], a[0, 2, 5] = torch.nan, -torch.inf
-    with kernels.weight_cache() as cache:
-        check(kernels, a, b, None, cache if frozen else None)
+    with packers.weight_cache() as cache:
+        check(packers, a, b, None, cache if frozen else None)
 
 
-def test_threads_share_a_cache_while_its_weights_change(kernels: Kernels) -> None:
+def test_threads_share_a_cache_while_its_weights_change(packers: Kernels) -> None:
     weights = [torch.randn(1, 100, 150) for _ in range(2)]
-    with kernels.weight_cache() as cache, ThreadPoolExecutor(4) as pool:
+    with packers.weight_cache() as cache, ThreadPoolExecutor(4) as pool:
 
         def call(i: int) -> None:
-            check(kernels, torch.randn(1, 1 + i, 100), weights[i // 10 % 2], None, cache)
+            check(packers, torch.randn(1, 1 + i, 100), weights[i // 10 % 2], None, cache)
 
         list(pool.map(call, range(100)))
 
 
 def test_without_libraries() -> None:
-    kernels = Kernels(SOURCE, FLOATS[:1], libraries=False)
+    kernels = Kernels(SOURCE, FLOATS[:1], libraries=False, floats_in_xnnpack=True)
     a = torch.randn(1, 512, 512)
     check(kernels, a, a)
     with kernels.weight_cache() as cache, pytest.raises(RuntimeError, match="need XNNPACK"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from latebind.codegen.cpp.routines.epilogue import epilogue_argument
 from latebind.codegen.cpp.routines.registry import Host, optional, routine, typed
 from latebind.lowering import ir
 from latebind.lowering.values import Value
@@ -17,14 +18,21 @@ def _geometry(host: Host, transposed: bool, groups: Any, **per_dim: Any) -> str:
 
 @routine("convolution.h")
 def convolution(
-    host: Host, op: ir.Call, images: Value, weight: Value, bias: Value | None, frozen: bool, **how: Any
+    host: Host,
+    op: ir.Call,
+    images: Value,
+    weight: Value,
+    bias: Value | None,
+    frozen: bool,
+    epilogue: Any = None,
+    **how: Any,
 ) -> Any:
     views = map(host.view, (op.result, images, weight))
     rest = optional(host, bias), _geometry(host, **how), host.weight_cache(frozen)
-    return typed("convolution", images), ["host", *views, *rest]
+    return typed("convolution", images), ["host", *views, *rest, *epilogue_argument(host, epilogue)]
 
 
-@routine("convolution.h")
+@routine("convolution_gradient.h")
 def convolution_weight_gradient(host: Host, op: ir.Call, grad: Value, images: Value, **how: Any) -> Any:
     views = map(host.view, (op.result, grad, images))
     return typed(op.routine, images), ["host", *views, _geometry(host, False, **how)]

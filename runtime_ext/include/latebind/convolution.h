@@ -2,7 +2,7 @@
 // fewer dimensions come with leading spatial sizes of 1. Images are dense and channels-last in memory.
 #pragma once
 
-#include "latebind/core.h"
+#include "latebind/epilogue.h"
 #include "latebind/weight_cache.h"
 
 namespace lb {
@@ -16,11 +16,7 @@ struct ConvolutionGeometry {
 // `bias` may be null. Pass `frozen` only if weight and bias are constants: they are then packed once.
 template <class T>
 void convolution(lb_host* host, View<T, 5> out, View<const T, 5> input, View<const T, 5> weight,
-                 const T* bias, const ConvolutionGeometry& geometry, WeightCache* frozen);
-
-// `grad_weight` is contiguous.
-template <class T>
-void convolution_weight_gradient(lb_host* host, View<T, 5> grad_weight, View<const T, 5> grad_out,
-                                 View<const T, 5> input, const ConvolutionGeometry& geometry);
+                 const T* bias, const ConvolutionGeometry& geometry, WeightCache* frozen,
+                 const Epilogue& epilogue = {});
 
 }  // namespace lb

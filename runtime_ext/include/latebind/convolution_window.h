@@ -2,8 +2,8 @@
 #pragma once
 
 #include "latebind/convolution.h"
-#include "latebind/matrix.h"
-#include "latebind/simd.h"
+#include "latebind/gemm.h"
+#include "latebind/simd/tile.h"
 
 namespace lb::detail {
 
@@ -15,13 +15,13 @@ inline bool is_depthwise(i64 inputs, i64 outputs, i64 groups) {
   return groups > 1 && inputs == groups && outputs == groups;
 }
 
-// sums += a * b. Depthwise products are one column wide, so they are vectorised across groups instead.
+// Copies a run that may be too short to repay a call of memcpy.
 template <class T>
-LB_INLINE void add_products(T* sums, const T* a, const T* b, i64 count) {
-  i64 i = 0;
-  for (constexpr AllLanes all; i + kLanes <= count; i += kLanes)
-    store(sums + i, mul_add(load(a + i, all), load(b + i, all), load(sums + i, all)), all);
-  for (; i < count; ++i) sums[i] = mul_add(a[i], b[i], sums[i]);
+LB_INLINE void copy_run(T* to, const T* from, i64 count) {
+  constexpr int width = native::kWidth<T>;
+  if (count < width) return native::store_first<T>(to, native::load_first(from, int(count)), int(count));
+  for (i64 i = 0; i < count - width; i += width) native::store(to + i, native::load(from + i));
+  native::store(to + count - width, native::load(from + count - width));
 }
 
 // Counts through the pixels of a batch of images.
@@ -51,6 +51,9 @@ struct Window {
   bool transposed;
 
   i64 taps() const { return kernel_size[0] * kernel_size[1] * kernel_size[2]; }
+
+  // The last pixel of an input line at which a window can start and still end inside.
+  i64 last_whole_left() const { return input.size[4] - 1 - (kernel_size[2] - 1) * geometry.dilation[2]; }
 
   // Negative where the tap falls on padding, or between the pixels of a transposed convolution's input.
   LB_INLINE i64 source(int axis, i64 position, i64 tap) const {
@@ -84,21 +87,26 @@ struct Window {
   // Fills to[pixel, tap, channel] for one group's channels.
   void unfold(T* to, i64 first_pixel, i64 pixels, i64 group) const {
     const i64 channels = input.size[1] / geometry.groups, width = kernel_size[2];
-    const bool adjacent = geometry.groups == 1 && geometry.dilation[2] == 1 && !transposed;
-    for (Pixel pixel(out_size, first_pixel); pixel.index < first_pixel + pixels; ++pixel) {
-      const i64 left = source(2, pixel.x, 0);
-      const bool whole = adjacent && left >= 0 && left + width <= input.size[4];
-      for_rows(pixel, [&](i64, const T* row) LB_LAMBDA {
-        if (row && whole) {
-          memcpy(to, row + left * channels, width * channels * sizeof(T));
-        } else {
+    const i64 depth = taps() * channels, step = input.size[1], gap = geometry.dilation[2] * step;
+    const i64 stride = geometry.stride[2], padding = geometry.padding[2], last_left = last_whole_left();
+    for (i64 done = 0, count; done < pixels; done += count) {  // a line of the output at a time
+      const Pixel start(out_size, first_pixel + done);
+      count = lesser(pixels - done, out_size[2] - start.x);
+      for_rows(start, [&](i64 tap, const T* row) LB_LAMBDA {
+        T* place = to + done * depth + tap * channels;
+        for (i64 x = start.x; x < start.x + count; ++x, place += depth) {
+          if (const i64 left = x * stride - padding; row && !transposed && left >= 0 && left <= last_left) {
+            const T* from = row + left * step + group * channels;
+            if (gap == channels) copy_run(place, from, width * channels);
+            else for (i64 k = 0; k < width; ++k) copy_run(place + k * channels, from + k * gap, channels);
+            continue;
+          }
           for (i64 k = 0; k < width; ++k) {
-            const i64 x = row ? source(2, pixel.x, k) : -1;
-            if (x < 0) memset(to + k * channels, 0, channels * sizeof(T));
-            else memcpy(to + k * channels, row + x * input.size[1] + group * channels, channels * sizeof(T));
+            const i64 at = row ? source(2, x, k) : -1;
+            if (at < 0) memset(place + k * channels, 0, channels * sizeof(T));
+            else copy_run(place + k * channels, row + at * step + group * channels, channels);
           }
         }
-        to += width * channels;
       });
     }
   }
@@ -133,6 +141,26 @@ void order_weights(lb_host* host, T* ordered, View<const T, 5> weight, const Con
       }
     }
   });
+}
+
+// Packs `count` filters, at most a panel's, as panel[tap, input channel, filter]. `spare` is as large.
+template <class T>
+void pack_filters(T* panel, View<const T, 5> weight, i64 first, i64 count, T* spare) {
+  constexpr i64 width = gemm::kPanelWidth<T>;
+  const i64 *size = weight.size, *stride = weight.stride, inputs = size[1], taps = spatial_size(weight);
+  const T* filters = weight.data + first * stride[0];
+  bool is_contiguous = true;
+  for (i64 axis = 4, step = 1; axis > 0; step *= size[axis--])
+    is_contiguous &= size[axis] == 1 || stride[axis] == step;
+  if (count < width) memset(is_contiguous ? spare : panel, 0, taps * inputs * width * sizeof(T));
+  if (is_contiguous) copy_matrix<T>(spare, width, {filters, 1, stride[0]}, inputs * taps, count);
+  for (Pixel tap(size + 2, 0); tap.index < taps; ++tap, panel += inputs * width) {
+    const T* from = filters + tap.z * stride[2] + tap.y * stride[3] + tap.x * stride[4];
+    if (!is_contiguous) copy_matrix<T>(panel, width, {from, stride[1], stride[0]}, inputs, count);
+    else
+      for (i64 i = 0; i < inputs; ++i)
+        copy_run(panel + i * width, spare + (i * taps + tap.index) * width, width);
+  }
 }
 
 // What a WeightCache compares to tell whether its packed weights still apply.

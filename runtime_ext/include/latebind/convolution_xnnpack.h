@@ -5,8 +5,10 @@
 
 namespace lb::detail {
 
-// Returns false, having done nothing, if XNNPACK cannot express the geometry or is absent and not needed.
+// Returns false, having done nothing, if XNNPACK cannot express the geometry. Defined only if
+// kFloatsInXnnpack.
 bool convolve_in_xnnpack(lb_host* host, View<f32, 5> out, View<const f32, 5> input, View<const f32, 5> weight,
-                         const f32* bias, const ConvolutionGeometry& geometry, WeightCache* frozen);
+                         const f32* bias, const ConvolutionGeometry& geometry, WeightCache& cache,
+                         const Epilogue& epilogue);
 
 }  // namespace lb::detail

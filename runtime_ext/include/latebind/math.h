@@ -242,7 +242,19 @@ LB_POLYNOMIAL(sin) LB_POLYNOMIAL(cos) LB_POLYNOMIAL(tanh) LB_POLYNOMIAL(erf)
 #define LB_BINARY(name) template <class V> LB_INLINE V name(V a, Like<V> b) { LB_LIBM(name, a, b); }
 LB_UNARY(tan) LB_UNARY(asin) LB_UNARY(acos) LB_UNARY(atan) LB_UNARY(erfc) LB_UNARY(lgamma)
 LB_UNARY(sinh) LB_UNARY(cosh) LB_UNARY(asinh) LB_UNARY(acosh) LB_UNARY(atanh)
-LB_BINARY(atan2) LB_BINARY(hypot) LB_BINARY(nextafter)
+LB_BINARY(atan2) LB_BINARY(nextafter)
+
+// In f64, the squares of f32 neither overflow nor vanish. An infinity wins over a NaN.
+template <class V>
+LB_INLINE V hypot(V a, Like<V> b) {
+  if constexpr (kSame<Lane<V>, f32>) {
+    const auto x = detail::cast<f64>(a), y = detail::cast<f64>(b);
+    const With<V, bool> is_infinite = (abs(a) == detail::kInfinity) | (abs(b) == detail::kInfinity);
+    return select(is_infinite, V(detail::kInfinity), detail::cast<f32>(sqrt(x * x + y * y)));
+  } else {
+    LB_LIBM(hypot, a, b);
+  }
+}
 
 // Eager's formula, which gives 0 where exp(-x) overflows.
 template <class V>

@@ -1,7 +1,7 @@
 // Batched matrix multiplication.
 #pragma once
 
-#include "latebind/core.h"
+#include "latebind/epilogue.h"
 #include "latebind/weight_cache.h"
 
 namespace lb {
@@ -10,6 +10,6 @@ namespace lb {
 // strides. `bias` may be null. Pass `frozen` only if b and bias are constants: they are then packed once.
 template <class T>
 void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> b, const T* bias,
-            WeightCache* frozen);
+            WeightCache* frozen, const Epilogue& epilogue = {});
 
 }  // namespace lb

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "latebind/core.h"
+#include "latebind/floats.h"
 
 namespace lb {
 

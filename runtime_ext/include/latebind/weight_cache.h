@@ -47,6 +47,23 @@ class WeightCache {
     return Use<E>(static_cast<E*>(entry_));
   }
 
+  template <class T>
+  struct Array : Entry {
+    explicit Array(i64 count) : elements(count) {}
+    HeapArray<T> elements;
+  };
+
+  // An entry of `count` elements, which fill(elements) writes.
+  template <class T, class Key, class Fill>
+  Use<Array<T>> array(const Key& key, i64 count, const Fill& fill) {
+    return get<Array<T>>(key, [&] {
+      const Use<Array<T>> made(new Array<T>(count));  // frees it, should `fill` fail
+      fill(made->elements.get());
+      ++made->users;
+      return &*made;
+    });
+  }
+
  private:
   template <class E>
   static inline char kKind;  // its address tells the types of entries apart

@@ -103,6 +103,17 @@ class OperatorPool : public OnHeap {
   OperatorPool(const OperatorPool&) = delete;
   ~OperatorPool();
 
+  // Makes copies until there are `count`, and calls prepare(op) on each. Otherwise the first call in which
+  // threads happen to meet would allocate, however late that came.
+  template <class Create, class Prepare>
+  void stock(int count, const Api& api, const Create& create, const Prepare& prepare, int held = 0) {
+    if (held == 0 && __atomic_load_n(&stocked_, __ATOMIC_RELAXED) >= count) return;
+    const Loan op(*this, api, create);
+    prepare(Operator(op));
+    if (held + 1 < count) stock(count, api, create, prepare, held + 1);
+    else __atomic_store_n(&stocked_, count, __ATOMIC_RELAXED);
+  }
+
   // Only for use inside `create`.
   bool is_packed() const { return packed_; }
 
@@ -113,6 +124,7 @@ class OperatorPool : public OnHeap {
   Mutex mutex_;
   const Api* api_ = nullptr;
   Copy* idle_ = nullptr;
+  int stocked_ = 0;
   WeightStore store_{};
   void* packed_ = nullptr;
   void* reserved_ = nullptr;

@@ -385,7 +385,6 @@ void segment_attention_backward(lb_host* host, View<T, 3> grad_q, View<T, 3> gra
                                            View<const T, 3>, View<const T, 3>, View<const T, 3>,           \
                                            View<const T, 3>, View<const T, 2>, const i64*, const i64*,     \
                                            i64, f64, bool);
-LB_INSTANTIATE(f32)
-LB_INSTANTIATE(f64)
+LB_FOR_FLOATS(LB_INSTANTIATE)
 
 }  // namespace lb

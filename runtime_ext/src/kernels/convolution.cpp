@@ -2,9 +2,12 @@
 #include "latebind/convolution.h"
 
 #include "latebind/convolution_window.h"
+#include "latebind/convolution_winograd.h"
 #include "latebind/convolution_xnnpack.h"
-#include "latebind/gemm.h"
+#include "latebind/loops.h"
 #include "latebind/matmul.h"
+#include "latebind/matmul_xnnpack.h"
+#include "latebind/tasks.h"
 
 namespace lb {
 namespace {
@@ -13,19 +16,32 @@ using namespace detail;
 
 constexpr i64 kTilePixels = 96;
 
-// On x86, XNNPACK's convolution runs at under half the speed of a matrix product, its own included.
-#ifdef __x86_64__
-constexpr bool kPrefersMatmul = true;
-#else
-constexpr bool kPrefersMatmul = false;
-#endif
-
 template <class T>
-struct OrderedWeights : WeightCache::Entry {
-  explicit OrderedWeights(i64 count) : ordered(count) {}
-  HeapArray<T> ordered;
-  WeightCache packed;
+struct Tap {
+  const T *channels, *weights;
 };
+
+// The results of `count` pixels of a depthwise convolution, whose inputs are `step` apart.
+template <class T>
+void sum_taps(T* out, i64 count, i64 channels, i64 step, const Tap<T>* taps, const Tap<T>* end,
+              const T* bias) {
+  constexpr int kPixels = 6;  // these share each load of a weight, and do not wait for each other's sums
+  for_lanes(0, channels, [&](i64 channel, auto lanes) LB_LAMBDA {
+    const Vec<T> start = bias ? load(bias + channel, lanes) : Vec<T>(0);
+    const auto sum = [&](i64 pixel, auto& sums) LB_LAMBDA {
+      LB_UNROLL for (Vec<T>& each : sums) each = start;
+      for (const Tap<T>* tap = taps; tap < end; ++tap) {
+        const Vec<T> weight = load(tap->weights + channel, lanes);
+        const T* from = tap->channels + pixel * step + channel;
+        LB_UNROLL for (Vec<T>& each : sums) each = mul_add(load(from, lanes), weight, each), from += step;
+      }
+      LB_UNROLL for (Vec<T>& each : sums) store(out + pixel++ * channels + channel, each, lanes);
+    };
+    Vec<T> several[kPixels], one[1];
+    if (count < kPixels) for (i64 at = 0; at < count; ++at) sum(at, one);
+    else for (i64 at = 0; at < count; at += kPixels) sum(lesser(at, count - kPixels), several);
+  });
+}
 
 template <class T>
 struct Convolution {
@@ -34,6 +50,7 @@ struct Convolution {
   View<const T, 5> input, weight;
   const T* bias;
   const ConvolutionGeometry& geometry;
+  const Epilogue& epilogue;
   const i64 pixels = out.size[0] * spatial_size(out), inputs = input.size[1], outputs = out.size[1];
   const i64 groups = geometry.groups, taps = spatial_size(weight), depth = taps * inputs / groups;
 
@@ -41,28 +58,71 @@ struct Convolution {
     if (pixels == 0 || outputs == 0) return;
     if (is_pointwise()) {
       const int axis = geometry.transposed ? 0 : 1;
-      return multiply(out.data, input.data, pixels, inputs, outputs,
-                      {weight.data, weight.stride[axis], weight.stride[1 - axis]}, bias, frozen);
+      return matmul<T>(host, {out.data, {1, pixels, outputs}, {0, outputs, 1}},
+                       {input.data, {1, pixels, inputs}, {0, inputs, 1}},
+                       {weight.data, {1, inputs, outputs}, {0, weight.stride[axis], weight.stride[1 - axis]}},
+                       bias, frozen, epilogue);
     }
     if constexpr (kSame<T, f32>) {
-      const bool as_matmul = kPrefersMatmul && groups == 1;
-      if (!as_matmul && convolve_in_xnnpack(host, out, input, weight, bias, geometry, frozen)) return;
+      if constexpr (kFloatsInXnnpack)
+        if (frozen && convolve_in_xnnpack(host, out, input, weight, bias, geometry, *frozen, epilogue))
+          return;
+      if (suits_winograd(out, weight, geometry, frozen)) {
+        if (convolve_by_winograd(host, out, input, weight, bias, geometry, frozen, epilogue)) return;
+        frozen = nullptr;  // the cache keeps Winograd's filters
+      }
     }
+    if (frozen) {
+      const ConvolutionKey<T> key(weight, bias, geometry, 0);
+      return run_with(frozen->array<T>(key, arranged_size(), [&](T* to) { arrange(to); })->elements);
+    }
+    const Scratch<T> arranged(host, arranged_size());
+    arrange(arranged);
+    run_with(arranged);
+  }
 
-    const bool depthwise = is_depthwise(inputs, outputs, groups), taps_first = depthwise || folds();
-    if (frozen && groups == 1) {
-      const auto entry = frozen->get<OrderedWeights<T>>(ConvolutionKey<T>(weight, bias, geometry, 0), [&] {
-        auto* made = new OrderedWeights<T>(outputs * depth);
-        order_weights<T>(host, made->ordered, weight, geometry, taps_first);
-        return made;
-      });
-      return run_ungrouped(entry->ordered, &entry->packed);
+  bool depthwise() const { return is_depthwise(inputs, outputs, groups); }
+
+  i64 arranged_size() const {
+    if (depthwise()) return taps * outputs;
+    if (folds()) return gemm::packed_size<T>(taps * outputs, inputs);
+    return groups * gemm::packed_size<T>(outputs / groups, depth);
+  }
+
+  // Lays the weights out as `run_with` reads them.
+  void arrange(T* to) const {
+    if (depthwise()) return order_weights<T>(host, to, weight, geometry, true);
+    if (folds()) {
+      const Scratch<T> ordered(host, outputs * depth);
+      order_weights<T>(host, ordered, weight, geometry, true);
+      return gemm::pack<T>(to, {ordered, 1, inputs}, inputs, taps * outputs);
     }
-    const Scratch<T> ordered(host, outputs * depth);
-    order_weights<T>(host, ordered, weight, geometry, taps_first);
-    if (groups == 1) run_ungrouped(ordered, nullptr);
-    else if (depthwise) run_depthwise(ordered);
-    else run_grouped(ordered);
+    constexpr i64 width = gemm::kPanelWidth<T>;
+    const i64 filters = outputs / groups, panels = ceil_div(filters, width);
+    const int threads = threads_for(host, double(outputs) * depth);
+    const Workspaces<T> spare(host, threads, depth * width);
+    share_tasks(host, threads, groups * panels, [&](i64 panel, int thread) {
+      const i64 column = panel % panels * width;
+      pack_filters(to + panel * width * depth, filters_of(panel / panels), column,
+                   lesser(width, filters - column), spare[thread]);
+    });
+  }
+
+  // One group's weights as [output channel, input channel, ...].
+  View<const T, 5> filters_of(i64 group) const {
+    View<const T, 5> own = weight;
+    own.size[0] /= groups, own.data += group * own.size[0] * own.stride[0];
+    if (geometry.transposed) {
+      own.size[1] = own.size[0], own.size[0] = weight.size[1];
+      own.stride[0] = weight.stride[1], own.stride[1] = weight.stride[0];
+    }
+    return own;
+  }
+
+  void run_with(const T* arranged) const {
+    if (depthwise()) run_depthwise(arranged);
+    else if (folds()) multiply_and_fold(arranged);
+    else unfold_and_multiply(arranged);
   }
 
   Window<T> window() const { return {input, out.size + 2, weight.size + 2, geometry, geometry.transposed}; }
@@ -80,33 +140,37 @@ struct Convolution {
            geometry.stride[0] * geometry.stride[1] * geometry.stride[2] > 1;
   }
 
-  void multiply(T* to, const T* rows, i64 m, i64 k, i64 n, Matrix<T> b, const T* shift,
-                WeightCache* frozen) const {
-    matmul<T>(host, {to, {1, m, n}, {0, n, 1}}, {rows, {1, m, k}, {0, k, 1}},
-              {b.data, {1, k, n}, {0, b.row_stride, b.column_stride}}, shift, frozen);
-  }
-
   void start_with_bias(T* pixel) const {
     bias ? memcpy(pixel, bias, outputs * sizeof(T)) : memset(pixel, 0, outputs * sizeof(T));
   }
 
-  void run_ungrouped(const T* ordered, WeightCache* packed) const {
-    if (folds()) return multiply_and_fold(ordered, packed);
-    // Each thread's rows fit in its L2 cache, unless there would be too few to repay packing the weights.
-    const i64 most = host->threads * greater(2 * kTilePixels, 49152 / greater(1, depth));
-    const i64 chunk = ceil_div(pixels, ceil_div(pixels, most));
-    const Scratch<T> rows(host, chunk * depth);
-    for (i64 first = 0; first < pixels; first += chunk) {
-      const i64 count = lesser(chunk, pixels - first);
-      parallel_for(host, threads_for(host, count * (depth + 20.)), count, 1, [&](i64 begin, i64 end, int) {
-        window().unfold(rows + begin * depth, first + begin, end - begin, 0);
-      });
-      multiply(out.data + first * outputs, rows, count, depth, outputs, {ordered, 1, depth}, bias, packed);
-    }
+  // Each thread unfolds the pixels that it multiplies, so they never leave its cache.
+  void unfold_and_multiply(const T* panels) const {
+    const i64 filters = outputs / groups, group_size = gemm::packed_size<T>(filters, depth);
+    const int threads =
+        threads_for(host, groups * (gemm::work_of(pixels, filters, depth) + pixels * (depth + 16.)));
+    // Narrow layers spend as long unfolding as multiplying, and do both in L1.
+    const i64 most_rows = filters * depth <= 4096 ? kTilePixels : 2 * kTilePixels;
+    auto blocks = gemm::Blocks::of_panels<T>(pixels, filters, depth, threads, gemm::kLeastRowsToRead);
+    if (blocks.rows > most_rows) blocks = {pixels, filters, most_rows, filters};
+    const Workspaces<T> spaces(host, threads, blocks.rows * depth);
+    share_tasks(host, threads, blocks.count * groups, [&](i64 task, int thread) {
+      const i64 unfolding = task / blocks.across, group = unfolding % groups;
+      Block block = blocks[unfolding / groups * blocks.across + task % blocks.across];
+      if (spaces.turns_to(thread, unfolding)) window().unfold(spaces[thread], block.row, block.rows, group);
+      const auto b = gemm::as_packed(panels + group * group_size, depth).from(0, block.column);
+      block.column += group * filters;
+      T* to = out.data + block.row * outputs + block.column;
+      const gemm::Product<T> product{block.rows, block.columns, depth, to, outputs,
+                                     {spaces[thread], depth, 1}, b, bias ? bias + block.column : nullptr,
+                                     0, true};
+      gemm::multiply<T>(product, nullptr);
+      epilogue.apply(out.data, outputs, block);
+    });
   }
 
   // Computes what each input pixel gives through each tap, and adds those up, a row of the output at a time.
-  void multiply_and_fold(const T* ordered, WeightCache* packed) const {
+  void multiply_and_fold(const T* panels) const {
     const i64 images = out.size[0], area = spatial_size(input), columns = taps * outputs;
     const i64 chunk = lesser(images, greater(1, host->threads * 65536 / greater(1, area * columns)));
     const Scratch<T> terms(host, chunk * area * columns);
@@ -114,13 +178,17 @@ struct Convolution {
     over_terms.input.data = terms, over_terms.input.size[1] = columns;
     for (i64 first = 0; first < images; first += chunk) {
       const i64 count = lesser(chunk, images - first);
-      multiply(terms, input.data + first * area * inputs, count * area, inputs, columns, {ordered, 1, inputs},
-               nullptr, packed);
+      const gemm::Product<T> product{count * area, columns, inputs, terms, columns,
+                                     {input.data + first * area * inputs, inputs, 1},
+                                     gemm::as_packed(panels, inputs), nullptr, 0, true};
+      gemm::multiply_in_threads<T>(host, {product, 1, 0, 0}, {});
       const int threads = threads_for(host, double(count) * area * columns);
       parallel_for(host, threads, count * out.size[2] * out.size[3], 1, [&](i64 begin, i64 end, int) {
         for (i64 row = begin; row < end; ++row) {
           const Pixel start(out.size + 2, row * out.size[4]);
-          fold_row(out.data + (first * spatial_size(out) + start.index) * outputs, start, over_terms);
+          const i64 pixel = first * spatial_size(out) + start.index;
+          fold_row(out.data + pixel * outputs, start, over_terms);
+          epilogue.apply(out.data, outputs, {pixel, out.size[4], 0, outputs});
         }
       });
     }
@@ -145,117 +213,45 @@ struct Convolution {
     });
   }
 
+  // Products are one column wide, so they are vectorised across the groups instead.
   void run_depthwise(const T* by_tap) const {
-    const int threads = threads_for(host, double(pixels) * taps * outputs);
-    parallel_for(host, threads, pixels, 1, [&](i64 begin, i64 end, int) {
-      const Window<T> taps_of = window();
-      for (Pixel pixel(out.size + 2, begin); pixel.index < end; ++pixel) {
-        T* sums = out.data + pixel.index * outputs;
-        start_with_bias(sums);
-        taps_of.for_taps(pixel, [&](i64 tap, const T* from) LB_LAMBDA {
-          add_products<T>(sums, from, by_tap + tap * outputs, outputs);
+    const int threads = threads_for(host, double(pixels) * taps * outputs / 2);
+    const i64 width = out.size[4], stride = geometry.stride[2], padding = geometry.padding[2];
+    const i64 last_left = window().last_whole_left();
+    const Workspaces<Tap<T>> spaces(host, threads, taps);
+    const gemm::Blocks blocks{pixels, outputs, greater(16, 16384 / outputs), outputs};
+    share_tasks(host, threads, blocks.count, [&](i64 task, int thread) {
+      const Block block = blocks[task];
+      for (i64 first = block.row, count; first < block.row + block.rows; first += count) {
+        // Pixels whose windows lie inside the line use the same taps.
+        const Pixel pixel(out.size + 2, first);
+        const i64 left = pixel.x * stride - padding;
+        const bool inside = !geometry.transposed && left >= 0 && left <= last_left;
+        count = inside ? lesser((last_left - left) / stride + 1, width - pixel.x) : 1;
+        count = lesser(count, block.row + block.rows - first);
+        Tap<T>*const listed = spaces[thread], *end = listed;
+        window().for_taps(pixel, [&](i64 tap, const T* from) LB_LAMBDA {
+          *end++ = {from, by_tap + tap * outputs};
         });
+        sum_taps<T>(out.data + first * outputs, count, outputs, stride * outputs, listed, end, bias);
       }
-    });
-  }
-
-  void run_grouped(const T* ordered) const {
-    const i64 filters = outputs / groups, workspace = gemm::workspace_size<T>(filters, depth);
-    const i64 own_size = ceil_div(workspace + lesser(pixels, kTilePixels) * depth, kLanes) * kLanes;
-    const int threads = threads_for(host, double(pixels) * depth * (outputs / 8. + groups));
-    const Scratch<T> scratch(host, threads * own_size);
-    parallel_for(host, threads, pixels, 1, [&](i64 begin, i64 end, int thread) {
-      T *own = scratch + thread * own_size, *rows = own + workspace;
-      for (i64 first = begin; first < end; first += kTilePixels) {
-        const i64 count = lesser(kTilePixels, end - first);
-        for (i64 group = 0, column = 0; group < groups; ++group, column += filters) {
-          window().unfold(rows, first, count, group);
-          const gemm::Product<T> product{count, filters, depth, out.data + first * outputs + column, outputs,
-                                         {rows, depth, 1}, {ordered + column * depth, 1, depth},
-                                         bias ? bias + column : nullptr, 0};
-          gemm::multiply(product, own);
-        }
-      }
+      epilogue.apply(out.data, outputs, block);
     });
   }
 };
-
-// Adds the share of pixels [begin, end) to sums[tap, channel].
-template <class T>
-void add_depthwise_gradient(T* sums, const Window<T>& window, const T* grad_out, i64 begin, i64 end) {
-  const i64 channels = window.input.size[1];
-  for (Pixel pixel(window.out_size, begin); pixel.index < end; ++pixel) {
-    window.for_taps(pixel, [&](i64 tap, const T* from) LB_LAMBDA {
-      add_products(sums + tap * channels, from, grad_out + pixel.index * channels, channels);
-    });
-  }
-}
 
 }  // namespace
 
 template <class T>
 void convolution(lb_host* host, View<T, 5> out, View<const T, 5> input, View<const T, 5> weight,
-                 const T* bias, const ConvolutionGeometry& geometry, WeightCache* frozen) {
-  Convolution<T>{host, out, input, weight, bias, geometry}.run(frozen);
+                 const T* bias, const ConvolutionGeometry& geometry, WeightCache* frozen,
+                 const Epilogue& epilogue) {
+  Convolution<T>{host, out, input, weight, bias, geometry, epilogue}.run(frozen);
 }
 
-template <class T>
-void convolution_weight_gradient(lb_host* host, View<T, 5> grad_weight, View<const T, 5> grad_out,
-                                 View<const T, 5> input, const ConvolutionGeometry& geometry) {
-  // A transposed convolution has the weight gradient of the ordinary one that maps its output to its input.
-  const View<const T, 5>& gradient = geometry.transposed ? input : grad_out;
-  const Window<T> window{geometry.transposed ? grad_out : input, gradient.size + 2, grad_weight.size + 2,
-                         geometry, false};
-  const i64 pixels = gradient.size[0] * spatial_size(gradient);
-  const i64 groups = geometry.groups, taps = window.taps();
-  const i64 outputs = grad_weight.size[0], inputs = grad_weight.size[1], depth = taps * inputs;
-  const i64 size = outputs * depth, filters = outputs / groups;
-  if (size == 0 || pixels == 0) return (void)memset(grad_weight.data, 0, size * sizeof(T));
-  const bool depthwise = is_depthwise(inputs * groups, outputs, groups);
-
-  // Each thread sums its pixels into weights of its own, so it needs enough of them to repay adding those up.
-  const int wanted = threads_for(host, double(pixels) * depth * (outputs / 8. + groups));
-  const int threads = int(lesser(wanted, greater(1, pixels / 16)));
-  const i64 workspace = gemm::workspace_size<T>(depth, kTilePixels);
-  const i64 own_size = ceil_div(workspace + size + kTilePixels * depth, kLanes) * kLanes;
-  const Scratch<T> scratch(host, threads * own_size);
-  on_threads(host, threads, [&](int thread) {
-    T *own = scratch + thread * own_size, *sums = own + workspace, *rows = sums + size;
-    const i64 begin = pixels * thread / threads, end = pixels * (thread + 1) / threads;
-    memset(sums, 0, size * sizeof(T));
-    if (depthwise) return add_depthwise_gradient(sums, window, gradient.data, begin, end);
-    for (i64 first = begin; first < end; first += kTilePixels) {
-      const i64 count = lesser(kTilePixels, end - first);
-      for (i64 group = 0; group < groups; ++group) {
-        window.unfold(rows, first, count, group);
-        const gemm::Product<T> product{filters, depth, count, sums + group * filters * depth, depth,
-                                       {gradient.data + first * outputs + group * filters, 1, outputs},
-                                       {rows, depth, 1}};
-        gemm::multiply(product.accumulating(), own);
-      }
-    }
-  });
-
-  T* sums = scratch + workspace;
-  parallel_for(host, threads_for(host, double(size) * threads), outputs, 1, [&](i64 begin, i64 end, int) {
-    for (int thread = 1; thread < threads; ++thread)
-      for (i64 o = begin; o < end; ++o)
-        for (i64 i = 0, at = depthwise ? o : o * depth; i < depth; ++i, at += depthwise ? outputs : 1)
-          sums[at] += sums[thread * own_size + at];
-    if (depthwise)
-      return copy_matrix<T>(grad_weight.data + begin * taps, taps, {sums + begin, 1, outputs}, end - begin,
-                            taps);
-    for (i64 o = begin; o < end; ++o)
-      copy_matrix<T>(grad_weight.data + o * depth, taps, {sums + o * depth, 1, inputs}, inputs, taps);
-  });
-}
-
-#define LB_INSTANTIATE(T)                                                                              \
-  template void convolution(lb_host*, View<T, 5>, View<const T, 5>, View<const T, 5>, const T*,        \
-                            const ConvolutionGeometry&, WeightCache*);                                 \
-  template void convolution_weight_gradient(lb_host*, View<T, 5>, View<const T, 5>, View<const T, 5>,  \
-                                            const ConvolutionGeometry&);
-LB_INSTANTIATE(f32)
-LB_INSTANTIATE(f64)
+#define LB_INSTANTIATE(T)                                                                       \
+  template void convolution(lb_host*, View<T, 5>, View<const T, 5>, View<const T, 5>, const T*, \
+                            const ConvolutionGeometry&, WeightCache*, const Epilogue&);
+LB_FOR_FLOATS(LB_INSTANTIATE)
 
 }  // namespace lb

@@ -1,8 +1,12 @@
 // Threads share an image by bands of lines: rows in two dimensions, pixels in one. An operator's padding is
 // fixed when it is made, so it has none along that axis, and a band that needs some is copied with zeros.
+// XNNPACK allocates whenever an operator's input changes size, so all bands have one height at any batch.
 #include "latebind/convolution_xnnpack.h"
 
 #include "latebind/convolution_window.h"
+#include "latebind/matmul_xnnpack.h"
+
+#if LB_FLOATS_IN_XNNPACK
 #include "latebind/xnnpack.h"
 
 namespace lb::detail {
@@ -26,6 +30,7 @@ struct BandedConvolution {
   View<const f32, 5> input, weight;
   const f32* bias;
   const ConvolutionGeometry& geometry;
+  const Epilogue& epilogue;
   int axis;
   i64 extra_width;  // output padding
 
@@ -38,14 +43,18 @@ struct BandedConvolution {
     if (!geometry.transposed)
       return {begin * stride - padding, (end - begin - 1) * stride + reach + 1, end - begin, 0};
     const i64 low = begin + padding, high = end - 1 + padding;
-    const i64 first = lesser(low / stride, ceil_div(greater(0, low - reach), stride));
-    const i64 last = greater(high / stride, ceil_div(greater(0, high - reach), stride));
+    // Lines before the image are counted too, so that bands which start a stride apart are alike.
+    const auto first_reaching = [&](i64 line) {
+      return ceil_div(line - reach + reach * stride, stride) - reach;
+    };
+    const i64 first = lesser(low / stride, first_reaching(low));
+    const i64 last = greater(high / stride, first_reaching(high));
     return {first, last - first + 1, (last - first) * stride + reach + 1, low - first * stride};
   }
 
   // Without a host, `weight` is not read: the pool has packed it already.
-  xnnpack::OperatorPool::Loan borrow(xnnpack::OperatorPool& pool, lb_host* host) const {
-    return {pool, api, [&](xnnpack::WeightStore* store, xnnpack::Operator* made) {
+  auto creator(xnnpack::OperatorPool& pool, lb_host* host) const {
+    return [this, &pool, host](xnnpack::WeightStore* store, xnnpack::Operator* made) {
       const i64 inputs = input.size[1], outputs = out.size[1], groups = geometry.groups;
       const HeapArray<f32> ordered(outputs * weight.size[3] * weight.size[4] * inputs / groups);
       const HeapArray<f32> shift(outputs);
@@ -60,7 +69,7 @@ struct BandedConvolution {
           geometry.stride[kWidth], flat ? 1 : geometry.dilation[kHeight], geometry.dilation[kWidth], groups,
           inputs / groups, outputs / groups, inputs, outputs, ordered, shift, -xnnpack::kUnbounded,
           xnnpack::kUnbounded, 0, store, made);
-    }};
+    };
   }
 
   void run(xnnpack::Operator op, const Band& band, const f32* from, f32* to) const {
@@ -81,9 +90,10 @@ struct BandedConvolution {
     xnnpack::check(api.run_operator(op, nullptr));
   }
 
-  // Computes lines [begin, end) of one image.
-  void compute(xnnpack::Operator op, i64 image, i64 begin, i64 end, f32* padded, f32* produced) const {
-    const Band needed = band(begin, end);
+  // Computes the band of one image that starts at line `begin`, and keeps the lines that exist.
+  void compute(xnnpack::Operator op, i64 image, i64 begin, i64 height, f32* padded, f32* produced) const {
+    const Band needed = band(begin, begin + height);
+    const i64 kept = lesser(height, out.size[2 + axis] - begin);
     const i64 lines = input.size[2 + axis], line = in_line();
     const i64 first = greater(0, needed.first), last = lesser(lines, needed.first + needed.lines);
     const f32* from = input.data + (image * lines + first) * line;
@@ -94,10 +104,12 @@ struct BandedConvolution {
       memset(padded + (before + present) * line, 0, (needed.lines - before - present) * line * sizeof(f32));
       from = padded;
     }
-    f32* to = out.data + (image * out.size[2 + axis] + begin) * out_line();
-    if (needed.produced == end - begin) return run(op, needed, from, to);
-    run(op, needed, from, produced);
-    memcpy(to, produced + needed.skipped * out_line(), (end - begin) * out_line() * sizeof(f32));
+    const i64 start = (image * out.size[2 + axis] + begin) * out_line(), outputs = out.size[1];
+    const bool is_direct = needed.produced == kept;
+    run(op, needed, from, is_direct ? out.data + start : produced);
+    if (!is_direct)
+      memcpy(out.data + start, produced + needed.skipped * out_line(), kept * out_line() * sizeof(f32));
+    epilogue.apply(out.data, outputs, {start / outputs, kept * out_line() / outputs, 0, outputs});
   }
 
   void compute_all(lb_host* host, xnnpack::OperatorPool& pool) const {
@@ -109,30 +121,25 @@ struct BandedConvolution {
     // Bands are small enough to stay in cache, and so many that they share out evenly.
     constexpr i64 kBandElements = 32768, kLeastLines = 8;
     const i64 most_lines = greater(kLeastLines, kBandElements / greater(in_line(), out_line()));
-    i64 bands = ceil_div(lines, most_lines);
-    while (bands < lines && bands * images % threads && bands * images < 8 * threads) ++bands;
-    const i64 height = ceil_div(lines, bands);
-    bands = ceil_div(lines, height);
+    const int for_one_image = threads_for(host, pixels * (weights / 8 + 16));
+    const i64 wanted = ceil_div(lines, most_lines * for_one_image) * for_one_image;
+    const i64 height =
+        gemm::even_block(lines, ceil_div(lines, wanted), geometry.transposed ? geometry.stride[axis] : 1);
+    const i64 bands = ceil_div(lines, height);
 
-    i64 padded_size = 0, produced_size = 0;
-    for (i64 begin = 0; begin < lines; begin += height) {
-      const Band each = band(begin, lesser(lines, begin + height));
-      padded_size = greater(padded_size, each.lines * in_line());
-      if (geometry.transposed) produced_size = greater(produced_size, each.produced * out_line());
-    }
-    const i64 own_size = padded_size + produced_size + LB_SCRATCH_PADDING;
+    const Band typical = band(0, height);
+    const i64 produced_size = typical.produced * out_line();
+    const i64 own_size = typical.lines * in_line() + produced_size + LB_SCRATCH_PADDING;
     const Scratch<f32> scratch(host, threads * own_size);
 
-    borrow(pool, host);  // packs the weights, while the host's threads are free to help
-    parallel_for(host, threads, bands * images, 1, [&](i64 first_task, i64 end_task, int thread) {
-      const auto op = borrow(pool, nullptr);
+    // The first copy packs the weights, while the host's threads are free to help.
+    pool.stock(host->threads, api, creator(pool, host),
+               [&](xnnpack::Operator op) { compute(op, 0, 0, height, scratch + produced_size, scratch); });
+    parallel_for(host, threads, bands * images, 1, [&](i64 begin, i64 end, int thread) {
+      const xnnpack::OperatorPool::Loan op(pool, api, creator(pool, nullptr));
       f32* own = scratch + thread * own_size;
-      // Band by band, since a change of height makes XNNPACK rebuild its table of input pointers.
-      for (i64 number = 0; number < bands; ++number) {
-        const i64 begin = number * height, end = lesser(lines, begin + height);
-        for (i64 image = ceil_div(first_task - number, bands); image * bands + number < end_task; ++image)
-          compute(op, image, begin, end, own + produced_size, own);
-      }
+      for (i64 task = begin; task < end; ++task)
+        compute(op, task / bands, task % bands * height, height, own + produced_size, own);
     });
   }
 };
@@ -140,7 +147,8 @@ struct BandedConvolution {
 }  // namespace
 
 bool convolve_in_xnnpack(lb_host* host, View<f32, 5> out, View<const f32, 5> input, View<const f32, 5> weight,
-                         const f32* bias, const ConvolutionGeometry& geometry, WeightCache* frozen) {
+                         const f32* bias, const ConvolutionGeometry& geometry, WeightCache& cache,
+                         const Epilogue& epilogue) {
   const auto is_unused = [&](int axis) {
     return input.size[2 + axis] == 1 && out.size[2 + axis] == 1 && weight.size[2 + axis] == 1 &&
            geometry.padding[axis] == 0;
@@ -154,16 +162,14 @@ bool convolve_in_xnnpack(lb_host* host, View<f32, 5> out, View<const f32, 5> inp
                   (weight.size[4] - 1) * geometry.dilation[kWidth];
     if (extra_width < 0 || extra_width >= geometry.stride[kWidth]) return false;
   }
-  const xnnpack::Api* api = frozen ? &xnnpack::require(host) : xnnpack::find(host);
-  if (!api) return false;
 
   const ConvolutionKey<f32> key(weight, bias, geometry, axis);
-  WeightCache for_this_call;
-  WeightCache& cache = frozen ? *frozen : for_this_call;
   const auto packed = cache.get<PackedConvolution>(key, [] { return new PackedConvolution; });
-  const BandedConvolution banded{*api, out, input, weight, bias, geometry, axis, extra_width};
+  const xnnpack::Api& api = xnnpack::require(host);
+  const BandedConvolution banded{api, out, input, weight, bias, geometry, epilogue, axis, extra_width};
   banded.compute_all(host, packed->pool);
   return true;
 }
 
 }  // namespace lb::detail
+#endif

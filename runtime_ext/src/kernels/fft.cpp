@@ -353,7 +353,6 @@ void fft_real_inverse(lb_host* host, T* out, const T* in, i64 rows, i64 n, f64 s
   template void fft_complex(lb_host*, T*, const T*, i64, i64, bool, f64); \
   template void fft_real_forward(lb_host*, T*, const T*, i64, i64, f64);  \
   template void fft_real_inverse(lb_host*, T*, const T*, i64, i64, f64);
-LB_INSTANTIATE(f32)
-LB_INSTANTIATE(f64)
+LB_FOR_FLOATS(LB_INSTANTIATE)
 
 }  // namespace lb

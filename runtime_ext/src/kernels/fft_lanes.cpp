@@ -1,6 +1,8 @@
 // Stockham's mixed-radix algorithm, which needs no reordering pass.
 #include "latebind/fft_lanes.h"
 
+#include "latebind/floats.h"
+
 namespace lb::fft {
 namespace {
 
@@ -106,7 +108,7 @@ ComplexLanes<T>* LaneTransform<T>::run(ComplexLanes<T>* input, ComplexLanes<T>* 
   return input;
 }
 
-template class LaneTransform<f32>;
-template class LaneTransform<f64>;
+#define LB_INSTANTIATE(T) template class LaneTransform<T>;
+LB_FOR_FLOATS(LB_INSTANTIATE)
 
 }  // namespace lb::fft

@@ -11,25 +11,19 @@ using native::kGroup;
 using native::kWidth;
 using native::Register;
 
-// A tile's sums fill three quarters of the registers.
-constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kDenseSteps = 4, kCacheLine = 64;
 constexpr int kDotRows = 3 * kRegisters / 16, kDotColumns = 4;
 
-template <class T>
-constexpr int kPanelWidth = kTileVectors * kWidth<T>;
-
 // Up to these numbers of rows, packing b does not pay. docs/cpu-runtime.md has the measurements.
-constexpr i64 kMostDotRows = 9, kMostStreamingRows = 18;
+constexpr i64 kMostDotRows = 6, kMostStreamingRows = 18;
 
 // A packed block of b takes at most 256 KiB, half of a small L2 cache.
 constexpr i64 kBlockDepth = 256;
 template <class T>
 constexpr i64 kBlockWidth = 1024 / sizeof(T);
 
-// The size of the fewest equal blocks of at most `limit` that cover `total`.
-i64 even_block(i64 total, i64 limit, i64 multiple) {
-  return ceil_div(ceil_div(total, ceil_div(total, limit)), multiple) * multiple;
-}
+// A single panel is about the size of L1. Shorter ones measured slower, for all that they fit better.
+constexpr i64 kPanelDepth = greater(256, 32768 / (kTileVectors * kRegisterBytes));
 
 // Walks through the next part of b, a little for each step of a kernel, so that it is in cache when needed.
 struct Prefetcher {
@@ -37,35 +31,54 @@ struct Prefetcher {
   i64 step;
 
   Prefetcher(const void* start, i64 bytes) : at(static_cast<const char*>(start)), step(bytes) {}
-  LB_INLINE void advance() { __builtin_prefetch(at, 0, 2), at += step; }
+  LB_INLINE void advance(int steps = 1) { __builtin_prefetch(at, 0, 2), at += steps * step; }
 };
 
+// In an unrolled loop, GCC would move the sums between registers and load b again for each row.
+template <class T>
+LB_INLINE void add_product(Register<T>& sum, Register<T> a, Register<T> b) {
+#if LB_AVX
+  if constexpr (kSame<T, f32>) asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = native::mul_add<T>(a, b, sum);
+#endif
+}
+
 // Rows x Vectors registers of `out`. A Partial tile is one vector that ends at column p.n.
-template <class T, int Rows, int Vectors, bool Partial>
+// A Dense one has a contiguous along k and b packed, and prefetches less often.
+template <class T, int Rows, int Vectors, bool Partial, bool Dense = false>
 LB_INLINE void outer_tile(const Product<T>& p, i64 row, i64 column, const T* a, const T* b,
                           Prefetcher& ahead) {
   const int rest = int(p.n - column);
   const auto load = [&](const T* at) LB_LAMBDA {
     return Partial ? native::load_first(at, rest) : native::load(at);
   };
-  const i64 a_row = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
+  const i64 a_row = p.a.row_stride, a_step = Dense ? 1 : p.a.column_stride;
+  const i64 b_step = Dense ? kPanelWidth<T> : p.b.row_stride;
   const i64 out_stride = p.out_stride, addend_stride = p.addend_stride;
   T* out = p.out + row * out_stride + column;
 
   Register<T> sums[Rows][Vectors];
   LB_UNROLL for (int r = 0; r < Rows; ++r) {
-    __builtin_prefetch(out + r * out_stride + Vectors * kWidth<T> - 1, 1);
+    if (!Dense) __builtin_prefetch(out + r * out_stride + Vectors * kWidth<T> - 1, 1);
     LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Register<T>{};
   }
-  for (i64 left = p.k; left > 0; --left, a += a_step, b += b_step) {
-    ahead.advance();
+  const auto step = [&]() LB_LAMBDA {
     Register<T> across[Vectors];
     LB_UNROLL for (int v = 0; v < Vectors; ++v) across[v] = load(b + v * kWidth<T>);
     LB_UNROLL for (int r = 0; r < Rows; ++r) {
       const Register<T> x = native::broadcast(a[r * a_row]);
-      LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = native::mul_add<T>(x, across[v], sums[r][v]);
+      LB_UNROLL for (int v = 0; v < Vectors; ++v) add_product<T>(sums[r][v], x, across[v]);
     }
+    a += a_step, b += b_step;
+  };
+  i64 left = p.k;
+  for (; Dense && left >= kDenseSteps; left -= kDenseSteps) {
+    ahead.advance(kDenseSteps);
+    LB_UNROLL for (int i = 0; i < kDenseSteps; ++i) step();
   }
+  for (; left > 0; --left) ahead.advance(), step();
   if (p.addend) {
     const T* addend = p.addend + row * addend_stride + column;
     LB_UNROLL for (int r = 0; r < Rows; ++r, addend += addend_stride)
@@ -124,6 +137,19 @@ void outer_products(const Product<T>& p, i64 panel_stride, Prefetcher& ahead) {
       kernels[rows - 1](p, row, a, panel_stride, ahead);
     }
   }
+}
+
+// Whole tiles down one panel, without the overhead of other strides and edges. Returns the rows that it did.
+template <class T>
+i64 dense_tiles(const Product<T>& product, Prefetcher& prefetcher) {
+  const Product<T> p = product;
+  Prefetcher ahead = prefetcher;
+  if (p.n < kPanelWidth<T> || p.a.column_stride != 1 || ahead.step * kDenseSteps > kCacheLine) return 0;
+  i64 row = 0;
+  for (; next_tile_rows(p.m - row, kTileRows) == kTileRows; row += kTileRows)
+    outer_tile<T, kTileRows, kTileVectors, false, true>(p, row, 0, p.a.from(row, 0).data, p.b.data, ahead);
+  prefetcher = ahead;
+  return row;
 }
 
 // Rows x kDotColumns elements of `out`.
@@ -189,7 +215,60 @@ bool prefers_dot(const Product<T>& p) {
 }
 
 template <class T>
-void pack_panels(T* panels, Matrix<T> b, i64 k, i64 n) {
+void multiply_by_dots(const Product<T>& p) {
+  constexpr i64 kRows = 24;
+  const i64 depth = even_block(p.k, 4096 / sizeof(T), kWidth<T>);
+  for (i64 row = 0; row < p.m; row += kRows) {
+    const Product<T> rows = p.block(row, lesser(kRows, p.m - row), 0, p.n);
+    for (i64 i = 0; i < p.k; i += depth)
+      dot_products(rows.terms(i, lesser(depth, p.k - i)), native::UpTo<kDotRows>{});
+  }
+}
+
+// Each panel of b meets every row of a. The tiles share the work of fetching the next, which follows it in
+// memory both when b is packed and when it is the weight of a linear layer.
+template <class T>
+void multiply_by_panels(const Product<T>& p, T* workspace) {
+  constexpr i64 width = kPanelWidth<T>;
+  const i64 depth = even_block(p.k, kPanelDepth, kWidth<T>);
+  const bool adjacent = p.is_packed || p.b.column_stride == p.k;
+  const i64 ahead_step = adjacent ? ceil_div(width * sizeof(T), ceil_div(p.m, kTileRows)) : 0;
+  for (i64 column = 0; column < p.n; column += width) {
+    const Product<T> columns = p.block(0, p.m, column, lesser(width, p.n - column));
+    for (i64 i = 0; i < p.k; i += depth) {
+      Product<T> part = columns.terms(i, lesser(depth, p.k - i));
+      Prefetcher ahead(columns.b.data + (i + (p.is_packed ? greater(depth, 128) : p.k)) * width, ahead_step);
+      if (!p.is_packed) {
+        copy_matrix(workspace, width, part.b, part.k, part.n);
+        part.b = as_packed<T>(workspace, part.k);
+      }
+      const i64 done = dense_tiles(part, ahead);
+      if (done < p.m) outer_products(part.block(done, p.m - done, 0, part.n), 0, ahead);
+    }
+  }
+}
+
+// Packs b in blocks that stay in L2, and each tile's rows of a meet all of a block.
+template <class T>
+void multiply_by_blocks(const Product<T>& p, T* workspace) {
+  const i64 width = even_block(p.n, kBlockWidth<T>, kPanelWidth<T>);
+  const i64 depth = even_block(p.k, kBlockDepth, kWidth<T>);
+  Prefetcher idle(workspace, 0);
+  for (i64 column = 0; column < p.n; column += width) {
+    const Product<T> columns = p.block(0, p.m, column, lesser(width, p.n - column));
+    for (i64 i = 0; i < p.k; i += depth) {
+      Product<T> block = columns.terms(i, lesser(depth, p.k - i));
+      pack(workspace, block.b, block.k, block.n);
+      block.b = as_packed<T>(workspace, block.k);
+      outer_products(block, block.k * kPanelWidth<T>, idle);
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void pack(T* panels, Matrix<T> b, i64 k, i64 n) {
   constexpr int width = kPanelWidth<T>;
   i64 column = 0;
   if (b.column_stride == 1) {  // several rows at a time, to read and write in long runs
@@ -206,40 +285,9 @@ void pack_panels(T* panels, Matrix<T> b, i64 k, i64 n) {
 }
 
 template <class T>
-void multiply_by_dots(const Product<T>& p) {
-  constexpr i64 kRows = 24;
-  const i64 depth = even_block(p.k, 4096 / sizeof(T), kWidth<T>);
-  for (i64 row = 0; row < p.m; row += kRows) {
-    const Product<T> rows = p.block(row, lesser(kRows, p.m - row), 0, p.n);
-    for (i64 i = 0; i < p.k; i += depth)
-      dot_products(rows.terms(i, lesser(depth, p.k - i)), native::UpTo<kDotRows>{});
-  }
-}
-
-template <class T>
-void multiply_packed(const Product<T>& p, T* workspace) {
-  // With few rows, waiting for b would dominate: take it in narrow blocks, each fetched during the last.
-  const bool narrow = p.m <= 128 && p.b.row_stride == 1 && p.b.column_stride == p.k;
-  const i64 ahead_step = narrow ? kTileVectors * kRegisterBytes / ceil_div(p.m, kTileRows) : 0;
-  const i64 width = even_block(p.n, narrow ? 2 * kPanelWidth<T> : kBlockWidth<T>, kPanelWidth<T>);
-  const i64 depth = even_block(p.k, kBlockDepth, kWidth<T>);
-  for (i64 column = 0; column < p.n; column += width) {
-    const Product<T> columns = p.block(0, p.m, column, lesser(width, p.n - column));
-    Prefetcher ahead(narrow ? columns.b.from(0, width).data : workspace, ahead_step);
-    for (i64 i = 0; i < p.k; i += depth) {
-      Product<T> block = columns.terms(i, lesser(depth, p.k - i));
-      pack_panels(workspace, block.b, block.k, block.n);
-      block.b = {workspace, kPanelWidth<T>, 1};
-      outer_products(block, block.k * kPanelWidth<T>, ahead);
-    }
-  }
-}
-
-}  // namespace
-
-template <class T>
 i64 workspace_size(i64 n, i64 k) {
-  return lesser(k, kBlockDepth) * lesser(ceil_div(n, kPanelWidth<T>) * kPanelWidth<T>, kBlockWidth<T>);
+  const i64 block = packed_size<T>(lesser(n, kBlockWidth<T>), lesser(k, kBlockDepth));
+  return greater(block, packed_size<T>(1, lesser(k, kPanelDepth)));
 }
 
 template <class T>
@@ -252,7 +300,7 @@ template <class T>
 void multiply(const Product<T>& p, T* workspace) {
   if (p.m == 0 || p.n == 0) return;
   if (p.k == 0) return multiply_in_place(p);
-
+  if (p.is_packed) return multiply_by_panels(p, workspace);
   if (prefers_dot(p)) return multiply_by_dots(p);
   if (p.b.column_stride == 1 || p.n == 1) {
     const bool compact = p.b.row_stride * lesser(p.k, kBlockDepth) * i64(sizeof(T)) <= 16384;
@@ -263,14 +311,14 @@ void multiply(const Product<T>& p, T* workspace) {
       return;
     }
   }
-  multiply_packed(p, workspace);
+  p.goes_by_panels() ? multiply_by_panels(p, workspace) : multiply_by_blocks(p, workspace);
 }
 
 #define LB_INSTANTIATE(T)                             \
+  template void pack(T*, Matrix<T>, i64, i64);        \
   template i64 workspace_size<T>(i64, i64);           \
   template void multiply_in_place(const Product<T>&); \
   template void multiply(const Product<T>&, T*);
-LB_INSTANTIATE(f32)
-LB_INSTANTIATE(f64)
+LB_FOR_FLOATS(LB_INSTANTIATE)
 
 }  // namespace lb::gemm

@@ -1,69 +1,12 @@
 // Chooses among XNNPACK, the host's BLAS and our own kernels, and shares a product among threads.
 #include "latebind/matmul.h"
 
-#include "latebind/gemm.h"
-#include "latebind/xnnpack.h"
+#include "latebind/matmul_xnnpack.h"
 
 namespace lb {
 namespace {
 
-template <class T>
-struct Batch {
-  gemm::Product<T> first;
-  i64 count, a_stride, b_stride;
-
-  gemm::Product<T> operator[](i64 index) const {
-    gemm::Product<T> product = first;
-    product.out += index * first.m * first.n;
-    product.a.data += index * a_stride;
-    product.b.data += index * b_stride;
-    return product;
-  }
-
-  // A few rows take as long as reading b does, however little they compute.
-  int threads(const lb_host* host) const {
-    const double each = double(first.m + 3) * double(first.n + 3) * double(first.k + 1) / 8 + 50;
-    return threads_for(host, count * each);
-  }
-};
-
-// Cuts a product into rows x columns blocks, for the least work in the largest.
-struct Grid {
-  i64 rows, columns;
-
-  Grid(i64 m, i64 n, i64 blocks) : rows(m), columns(n) {
-    constexpr i64 kColumnMultiple = 16, kReadCost = 5;  // reading an operand costs as much as 5 more rows
-    for (i64 down = 1; blocks > 1 && down <= blocks; ++down) {
-      const i64 r = ceil_div(m, down);
-      const i64 c = lesser(n, ceil_div(ceil_div(n, blocks / down), kColumnMultiple) * kColumnMultiple);
-      if ((r + kReadCost) * (c + kReadCost) < (rows + kReadCost) * (columns + kReadCost))
-        rows = r, columns = c;
-    }
-  }
-};
-
-template <class T>
-void multiply_in_threads(lb_host* host, const Batch<T>& batch) {
-  const i64 m = batch.first.m, n = batch.first.n;
-  const int threads = batch.threads(host);
-  const bool whole = batch.count % threads == 0 || batch.count >= 4 * threads;
-  const Grid grid(m, n, whole ? 1 : threads);
-  const i64 across = ceil_div(n, grid.columns), blocks = ceil_div(m, grid.rows) * across;
-  const i64 workspace = gemm::workspace_size<T>(grid.columns, batch.first.k);
-  const Scratch<T> workspaces(host, threads * workspace);
-  parallel_for(host, threads, batch.count * blocks, 1, [&](i64 begin, i64 end, int thread) {
-    T* own = workspaces + thread * workspace;
-    for (i64 task = begin; task < end; ++task) {
-      if (blocks == 1) {
-        gemm::multiply(batch[task], own);
-        continue;
-      }
-      const i64 row = task % blocks / across * grid.rows, column = task % across * grid.columns;
-      const i64 rows = lesser(grid.rows, m - row), columns = lesser(grid.columns, n - column);
-      gemm::multiply(batch[task / blocks].block(row, rows, column, columns), own);
-    }
-  });
-}
+using gemm::Batch;
 
 // From this size in every dimension our kernels gain nothing on the library that eager uses.
 constexpr i64 kLeastForBlas = 512;
@@ -102,66 +45,24 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
   return true;
 }
 
-// Constant weights, as one XNNPACK operator for each slice of columns so that threads can share few rows.
-struct PackedSlices : WeightCache::Entry {
-  explicit PackedSlices(i64 count) : pools(new xnnpack::OperatorPool[count]) {}
-  ~PackedSlices() override { delete[] pools; }
-  xnnpack::OperatorPool* pools;
-};
-
-void run_slice(const xnnpack::Api& api, xnnpack::OperatorPool& pool, const gemm::Product<f32>& p) {
-  const xnnpack::OperatorPool::Loan op(pool, api, [&](xnnpack::WeightStore* store, xnnpack::Operator* made) {
-    const HeapArray<f32> weight(p.n * p.k), bias(p.n);
-    if (!pool.is_packed()) {
-      copy_matrix<f32>(weight, p.k, p.b.transposed(), p.n, p.k);
-      for (i64 i = 0; i < p.n; ++i) bias[i] = p.addend ? p.addend[i] : 0;
-    }
-    return api.create_fully_connected_nc_f32(p.k, p.n, p.k, p.out_stride, weight, bias, -xnnpack::kUnbounded,
-                                             xnnpack::kUnbounded, 0, store, made);
+template <class T>
+void multiply_frozen(lb_host* host, Batch<T> batch, WeightCache& cache, const Epilogue& epilogue) {
+  gemm::Product<T>& p = batch.first;
+  const i64 size = gemm::packed_size<T>(p.n, p.k);
+  const auto packed = cache.array<T>(batch.key(), batch.matrices() * size, [&](T* panels) {
+    for (i64 index = 0; index < batch.matrices(); ++index)
+      gemm::pack(panels + index * size, batch[index].b, p.k, p.n);
   });
-  xnnpack::check(api.reshape_fully_connected_nc_f32(op, p.m, nullptr));
-  xnnpack::check(api.setup_fully_connected_nc_f32(op, p.a.data, p.out));
-  xnnpack::check(api.run_operator(op, nullptr));
-}
-
-void multiply_frozen(lb_host* host, Batch<f32> batch, WeightCache& cache) {
-  const xnnpack::Api& api = xnnpack::require(host);
-  gemm::Product<f32>& p = batch.first;
-  const i64 m = p.m, n = p.n, k = p.k;
-
-  // An operator's input stride is fixed, so other layouts are copied, as is an input that ends a page.
-  bool direct = p.a.column_stride == 1 && (p.a.row_stride == k || m == 1);
-  for (i64 index = 0; direct && index < batch.count; ++index)
-    direct = xnnpack::can_over_read(batch[index].a.data + m * k);
-  const Scratch<f32> dense(host, direct ? 0 : batch.count * m * k);
-  if (!direct) {
-    for (i64 index = 0; index < batch.count; ++index)
-      copy_matrix(dense + index * m * k, k, batch[index].a, m, k);
-    p.a = {dense, k, 1}, batch.a_stride = m * k;
-  }
-
-  constexpr i64 kRowMultiple = 6;
-  const i64 width = 64 * greater(1, 128 / k), slices = ceil_div(n, width), strips = ceil_div(m, kRowMultiple);
-  const i64 matrices = batch.b_stride ? batch.count : 1;
-  const i64 key[] = {i64(p.b.data), i64(p.addend), matrices, batch.b_stride, k, p.b.row_stride, n,
-                     p.b.column_stride};
-  const auto packed = cache.get<PackedSlices>(key, [&] { return new PackedSlices(matrices * slices); });
-  parallel_for(host, batch.threads(host), batch.count * slices * strips, 1, [&](i64 begin, i64 end, int) {
-    for (i64 task = begin, taken; task < end; task += taken) {
-      const i64 slice = task / strips, row = task % strips * kRowMultiple, column = slice % slices * width;
-      taken = lesser(end - task, strips - task % strips);
-      const i64 rows = lesser(taken * kRowMultiple, m - row), columns = lesser(width, n - column);
-      run_slice(api, packed->pools[slice % (matrices * slices)],
-                batch[slice / slices].block(row, rows, column, columns));
-    }
-  });
+  p.b = gemm::as_packed<T>(packed->elements, p.k), p.is_packed = true;
+  if (batch.b_stride) batch.b_stride = size;
+  multiply_in_threads(host, batch, epilogue);
 }
 
 }  // namespace
 
 template <class T>
 void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> b, const T* bias,
-            WeightCache* frozen) {
+            WeightCache* frozen, const Epilogue& epilogue) {
   const i64 count = out.size[0], m = out.size[1], n = out.size[2], k = a.size[2];
   if (count == 0 || m == 0 || n == 0) return;
   // The stride of a dimension of size 1 means nothing, and 1 opens the most paths.
@@ -176,19 +77,24 @@ void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> 
     p.m *= count, batch.count = 1;
   }
 
-  if constexpr (sizeof(T) == sizeof(f32))
-    if (frozen && k > 0) return multiply_frozen(host, batch, *frozen);
-  if (lesser(p.m, lesser(n, k)) >= kLeastForBlas && multiply_in_blas(host, batch)) return;
-  if (n == 1 && !bias) {  // the kernels prefer one row to one column
+  // Our dot products serve a narrow result better than panels do, and they pack nothing.
+  if (frozen && k > 0 && (kFloatsInXnnpack || n >= native::kWidth<T>)) {
+    if constexpr (kFloatsInXnnpack && kSame<T, f32>)
+      return multiply_in_xnnpack(host, batch, *frozen, epilogue);
+    else return multiply_frozen(host, batch, *frozen, epilogue);
+  }
+  if (lesser(p.m, lesser(n, k)) >= kLeastForBlas && multiply_in_blas(host, batch))
+    return epilogue.apply(host, out.data, count * m, n);
+  if (n == 1 && !bias && epilogue.is_empty()) {  // the kernels prefer one row to one column
     batch = {{1, p.m, k, out.data, p.m, p.b.transposed(), p.a.transposed()}, batch.count, batch.b_stride,
              batch.a_stride};
   }
-  multiply_in_threads(host, batch);
+  multiply_in_threads(host, batch, epilogue);
 }
 
-template void matmul(lb_host*, View<f32, 3>, View<const f32, 3>, View<const f32, 3>, const f32*,
-                     WeightCache*);
-template void matmul(lb_host*, View<f64, 3>, View<const f64, 3>, View<const f64, 3>, const f64*,
-                     WeightCache*);
+#define LB_INSTANTIATE(T)                                                                                \
+  template void matmul(lb_host*, View<T, 3>, View<const T, 3>, View<const T, 3>, const T*, WeightCache*, \
+                       const Epilogue&);
+LB_FOR_FLOATS(LB_INSTANTIATE)
 
 }  // namespace lb

@@ -1,0 +1,78 @@
+#include "latebind/matmul_xnnpack.h"
+
+#if LB_FLOATS_IN_XNNPACK
+#include "latebind/xnnpack.h"
+
+namespace lb {
+namespace {
+
+// Constant weights, as one XNNPACK operator for each slice of columns so that threads can share few rows.
+struct PackedSlices : WeightCache::Entry {
+  explicit PackedSlices(i64 count) : pools(new xnnpack::OperatorPool[count]) {}
+  ~PackedSlices() override { delete[] pools; }
+  xnnpack::OperatorPool* pools;
+};
+
+// What makes a copy of a slice's operator.
+auto creator(const xnnpack::Api& api, xnnpack::OperatorPool& pool, const gemm::Product<f32>& p) {
+  return [&api, &pool, p](xnnpack::WeightStore* store, xnnpack::Operator* made) {
+    const HeapArray<f32> weight(p.n * p.k), bias(p.n);
+    if (!pool.is_packed()) {
+      copy_matrix<f32>(weight, p.k, p.b.transposed(), p.n, p.k);
+      for (i64 i = 0; i < p.n; ++i) bias[i] = p.addend ? p.addend[i] : 0;
+    }
+    return api.create_fully_connected_nc_f32(p.k, p.n, p.k, p.out_stride, weight, bias, -xnnpack::kUnbounded,
+                                             xnnpack::kUnbounded, 0, store, made);
+  };
+}
+
+void run_slice(const xnnpack::Api& api, xnnpack::OperatorPool& pool, const gemm::Product<f32>& p) {
+  const xnnpack::OperatorPool::Loan op(pool, api, creator(api, pool, p));
+  xnnpack::check(api.reshape_fully_connected_nc_f32(op, p.m, nullptr));
+  xnnpack::check(api.setup_fully_connected_nc_f32(op, p.a.data, p.out));
+  xnnpack::check(api.run_operator(op, nullptr));
+}
+
+}  // namespace
+
+void multiply_in_xnnpack(lb_host* host, gemm::Batch<f32> batch, WeightCache& cache,
+                         const Epilogue& epilogue) {
+  const xnnpack::Api& api = xnnpack::require(host);
+  gemm::Product<f32>& p = batch.first;
+  const i64 m = p.m, n = p.n, k = p.k;
+
+  // An operator's input stride is fixed, so other layouts are copied, as is an input that ends a page.
+  bool direct = p.a.column_stride == 1 && (p.a.row_stride == k || m == 1);
+  for (i64 index = 0; direct && index < batch.count; ++index)
+    direct = xnnpack::can_over_read(batch[index].a.data + m * k);
+  const Scratch<f32> dense(host, direct ? 0 : batch.count * m * k);
+  if (!direct) {
+    for (i64 index = 0; index < batch.count; ++index)
+      copy_matrix(dense + index * m * k, k, batch[index].a, m, k);
+    p.a = {dense, k, 1}, batch.a_stride = m * k;
+  }
+
+  constexpr i64 kRowMultiple = 6;
+  const i64 width = 64 * greater(1, 128 / k), slices = ceil_div(n, width), strips = ceil_div(m, kRowMultiple);
+  const i64 matrices = batch.matrices();
+  const auto packed =
+      cache.get<PackedSlices>(batch.key(), [&] { return new PackedSlices(matrices * slices); });
+  for (i64 slice = 0; slice < matrices * slices; ++slice) {
+    const i64 column = slice % slices * width;
+    const auto part = batch[slice / slices].block(0, m, column, lesser(width, n - column));
+    packed->pools[slice].stock(host->threads, api, creator(api, packed->pools[slice], part), [](auto) {});
+  }
+  parallel_for(host, batch.threads(host), batch.count * slices * strips, 1, [&](i64 begin, i64 end, int) {
+    for (i64 task = begin, taken; task < end; task += taken) {
+      const i64 slice = task / strips, row = task % strips * kRowMultiple, column = slice % slices * width;
+      taken = lesser(end - task, strips - task % strips);
+      const i64 rows = lesser(taken * kRowMultiple, m - row), columns = lesser(width, n - column);
+      run_slice(api, packed->pools[slice % (matrices * slices)],
+                batch[slice / slices].block(row, rows, column, columns));
+      epilogue.apply(p.out, n, {slice / slices * m + row, rows, column, columns});
+    }
+  });
+}
+
+}  // namespace lb
+#endif
