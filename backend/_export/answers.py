@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from latebind._export import sources
+from latebind._export.callers import can_convert
 from latebind._export.inputs import Inputs
 from latebind._export.interruptions import (
     CONVERTED,
@@ -19,9 +19,11 @@ from latebind._export.interruptions import (
     program_frames,
 )
 from latebind._export.regions import assume
+from latebind._torch_private.abbreviations import is_unwieldy
 from latebind._torch_private.fake_tensors import formula
 
-_LONGEST_FORMULA = 24
+_GUESSED_VALUE = 2
+_MOST_GUESSES = 64  # for one function, which may be looping until the answer changes
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 
 
@@ -29,6 +31,7 @@ class Answers:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.world, self.graphs = inputs, inputs.world, inputs.graphs
         self.inside_pytorch = False
+        self.requests: list[NeedsConversion] = []
         self.notices: dict[str, None] = {}
 
     def answer(self, question: Any) -> Any:
@@ -36,19 +39,22 @@ class Answers:
         if is_condition and (known := self.world.decide(question, self.graphs.region.facts)) is not None:
             return sympy.sympify(known)
         frame = next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
-        if frame is not None and self._can_convert(frame):
-            raise NeedsConversion(frame)
+        if frame is not None and can_convert(frame):
+            return self._guess(question, frame)
         if (example := self._narrow(question, is_condition)) is not None:
             return example
         if not self.inside_pytorch:  # where there are other ways to trace the call
             raise self.refusal(question)
         return None
 
-    @staticmethod
-    def _can_convert(frame: types.FrameType) -> bool:
-        if frame.f_code.co_qualname.endswith(CONVERTED):
-            return False
-        return sources.find_definition(frame.f_code, frame.f_globals) is not None
+    def _guess(self, question: Any, frame: types.FrameType) -> Any:
+        """This trace is lost, but going on with any answer finds more functions to convert for the next."""
+        self.requests.append(request := NeedsConversion(frame))
+        values = {symbol: sympy.Integer(_GUESSED_VALUE) for symbol in question.free_symbols}
+        values |= {symbol: sympy.Integer(x.example) for symbol, x in self.inputs.symbols.items()}
+        if sum(each.code is request.code for each in self.requests) > _MOST_GUESSES:
+            raise request
+        return question.xreplace(values)
 
     def _narrow(self, question: Any, is_condition: bool) -> Any:
         """The example's answer, where a hint such as Dim.AUTO leaves it to tracing to find the range."""
@@ -83,13 +89,8 @@ class Answers:
             assume(sympy.Eq(first, second), f"{self._in_words(sympy.Eq(first, second))} must hold")
 
     def computed(self, integer: Any) -> Any:
-        """Long formulas make every later question slow, and those over floats answer none."""
         expr = formula(integer)
-        parts = list(sympy.preorder_traversal(expr))
-        has_floats = not all(part.is_integer for part in parts if isinstance(part, sympy.Expr))
-        if not (expr.args and (has_floats or len(parts) > _LONGEST_FORMULA) and self.graphs.knows(expr)):
-            return integer
-        return self.graphs.abbreviate(expr)
+        return self.graphs.abbreviate(expr) if is_unwieldy(expr) and self.graphs.knows(expr) else integer
 
     def warn(self) -> None:
         for notice in self.notices:

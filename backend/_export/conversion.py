@@ -10,7 +10,7 @@ import gc
 import itertools
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from latebind._export import rewriting, runtime, sources, syntax
@@ -31,12 +31,18 @@ class Conversions:
     """The functions that one export has had to convert so far."""
 
     def __init__(self) -> None:
+        self.keeps_apart = False
+        self._definitions: dict[tuple[str, Code], ast.AST] = {}
         self._converted: dict[tuple[str, Code], Code] = {}
         # What `installed` made of a code object, back to the original.
         self._originals: dict[int, tuple[Code, Code]] = {}
 
-    def add(self, request: NeedsConversion) -> None:
-        code = self._originals.get(id(request.code), (request.code,))[0]
+    def add(self, requests: Iterable[NeedsConversion]) -> None:
+        by_code = {self._originals.get(id(each.code), (each.code,))[0]: each for each in requests}
+        for code, request in by_code.items():
+            self._add(code, request)
+
+    def _add(self, code: Code, request: NeedsConversion) -> None:
         definition = sources.find_definition(code, request.globals)
         if definition is None or (code.co_filename, code) in self._converted:
             raise CaptureError(
@@ -44,7 +50,20 @@ class Conversions:
                 request.location,
                 "Define it in a file, or use torch.cond and torch.while_loop.",
             )
-        self._converted[code.co_filename, code] = _compile(rewriting.rewrite(copy.deepcopy(definition)), code)
+        self._definitions[code.co_filename, code] = definition
+        self._convert(code)
+
+    def keep_apart(self) -> None:
+        """From now on, a statement can be traced for each kind of value. Few programs need that."""
+        self.keeps_apart = True
+        for _, code in self._definitions:
+            self._convert(code)
+
+    def _convert(self, code: Code) -> None:
+        definition = copy.deepcopy(self._definitions[code.co_filename, code])
+        self._converted[code.co_filename, code] = _compile(
+            rewriting.rewrite(definition, self.keeps_apart), code
+        )
 
     def _replacement(self, code: Code) -> Code:
         if converted := self._converted.get((code.co_filename, code)):

@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind
 from latebind._export import operators
 from latebind._export.assembly import is_ours
 from latebind._export.foreign import export_again
+from latebind._export.inputs import DIM_NAMES
 from latebind._export.relabelling import Relabelling
 from latebind._torch_private.fake_tensors import symbols_in
 from latebind._torch_private.programs import TreeSpec, size_ranges
@@ -85,6 +86,7 @@ class FlatProgram:
     out_spec: TreeSpec
     jagged_inputs: dict[int, JaggedLayout]  # by leaf
     jagged_outputs: dict[int, JaggedLayout]
+    dim_names: dict[str, str]  # by Dimension.name, the name of the user's `Dim` where there was one
 
     @property
     def constant_inputs(self) -> list[int]:
@@ -127,7 +129,19 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
     names = {size.name for size in sizes if isinstance(size, Dimension)}
     ranges = {name: bounds for name, bounds in labels.ranges.items() if name in names}
     in_spec, out_spec = program.call_spec
-    return FlatProgram(module, inputs, ranges, in_spec, out_spec, jagged_inputs, jagged_outputs)
+    return FlatProgram(
+        module, inputs, ranges, in_spec, out_spec, jagged_inputs, jagged_outputs, _dim_names(graph)
+    )
+
+
+def _dim_names(graph: fx.Graph) -> dict[str, str]:
+    names = {}
+    for node in graph.find_nodes(op="placeholder"):
+        declared, value = node.meta.get("custom", {}).get(DIM_NAMES, ()), node.meta["val"]
+        for name, size in zip(declared, getattr(value, "shape", [value]), strict=False):
+            if name and isinstance(dimension := _dimension(size), Dimension):
+                names[dimension.name] = name
+    return names
 
 
 def _input_ranges(program: ExportedProgram) -> dict[Any, tuple[int, int | None]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,15 +11,16 @@ from typing import Any
 
 import torch
 
-from latebind._export import regions
-from latebind._export.heap import Globals
-from latebind._export.interruptions import Refusal
+from latebind._export import callers, regions
+from latebind._export.heap import Globals, read_cell
+from latebind._export.interruptions import Refusal, current_location
 from latebind._export.regions import Block, decide
 from latebind._export.sequences import Counted, as_counted, has_late_length
 from latebind._export.state import Cell
 from latebind._export.templates import identity
-from latebind._export.values import Missing, Partial
-from latebind._export.variables import is_none, negation, read, truth
+from latebind._export.values import Missing
+from latebind._export.variables import fork_of, is_none, negation, read, truth
+from latebind.lowering.errors import Location
 
 Body = Callable[[Any], None]
 # A loop of known length that breaks on data stays a loop if more steps than this remain.
@@ -43,6 +45,7 @@ class Frame:
         # Whether the rest of the block is skipped, whether the loop ends, and whether the function does.
         self._flags = self._leaving, self._broke, self._returned = [types.CellType(False) for _ in range(3)]
         self._result = types.CellType(Missing.IGNORED)
+        self._last_return: Location | None = None
 
     # What regions save and join
 
@@ -80,10 +83,14 @@ class Frame:
     def return_(self, value: Any) -> None:
         self._set_flags(True)
         self._result.cell_contents = value
+        if value is not None:
+            self._last_return = current_location()
 
     def finish(self) -> Any:
         result, self._result.cell_contents = self._result.cell_contents, None
-        return read(result, f"the result of `{self._code.co_name}`")
+        if fork_of(result) and callers.accepts_either(sys._getframe(2)):
+            return result
+        return read(result, f"the result of `{self._code.co_name}`", location=self._last_return)
 
     def unless_leaving(self, block: Block) -> None:
         self._unless(self._leaving, block)
@@ -112,8 +119,20 @@ class Frame:
         regions.branch(self, condition, then, otherwise)
 
     def choose(self, condition: Any, then: Block, otherwise: Block) -> Any:
-        result = regions.branch(self, condition, then, otherwise)
-        return result if isinstance(result, Partial) else read(result, "this expression")
+        """The result is like a variable's value: it has to be `read`."""
+        return regions.branch(self, condition, then, otherwise)
+
+    def for_each_kind(self, operands: Any, statement: Block) -> None:
+        """Traces a statement once for each kind of value that it may read. `operands` closes over those."""
+
+        def split(done: frozenset[Any]) -> None:
+            forks = filter(None, (fork_of(read_cell(cell)) for cell in operands.__closure__))
+            if (fork := next((x for x in forks if identity(x.condition) not in done), None)) is None:
+                return statement()
+            side = functools.partial(split, done | {identity(fork.condition)})
+            return regions.branch(self, fork.condition, side, side, fork.origin)
+
+        split(frozenset())
 
     def both(self, first: Any, second: Block) -> Any:
         condition = truth(first)

@@ -19,6 +19,8 @@ from latebind._torch_private.programs import Declared, declared_size
 from latebind._torch_private.symbols import Size, require_all
 from latebind.lowering.errors import CaptureError
 
+DIM_NAMES = "latebind_dim_names"
+
 
 @dataclasses.dataclass(frozen=True)
 class InputSymbol:
@@ -76,6 +78,8 @@ class Inputs:
                 f"cannot export a model whose argument `{leaf.name}` is a {kind}.", advice=advice
             )
         node = self._placeholder(leaf.name, value)
+        # Here the names of the user's dimensions outlast saving.
+        node.meta["custom"] = {DIM_NAMES: [each and each.name for each in leaf.sizes]}
         self._define(node)
         return self.recorder.track_input(value, node) if isinstance(value, Tensor) else value
 

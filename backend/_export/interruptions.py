@@ -54,6 +54,10 @@ class Refusal(Interruption):
         self.error = CaptureError(problem, location or current_location(), advice)
 
 
+class Disagreement(Refusal):
+    """A value was needed whose kind depends on the path taken. Keeping the paths apart may serve."""
+
+
 @functools.cache
 def is_program_file(file: str) -> bool:
     if file.startswith(_STANDARD) and "site-packages" not in file:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from latebind._export.interruptions import current_location
 from latebind._export.recorder import Recorder
 from latebind._export.templates import (
+    Apart,
     Container,
     Growing,
     Hole,
@@ -23,9 +24,10 @@ from latebind._export.templates import (
     split_partial,
     take_apart,
 )
-from latebind._export.values import Conflict, GrowingList, Missing, Partial
+from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial
 from latebind._torch_private.fake_tensors import formula
 from latebind._torch_private.jagged import is_jagged
+from latebind.lowering.errors import Location
 
 _CPU = torch.device("cpu")
 # From the narrowest to the widest.
@@ -37,12 +39,21 @@ _NUMBERS: dict[torch.dtype, Any] = {
 _SAME_KIND = "Give it the same type, dtype and number of dimensions on every path."
 
 
+class Fork(NamedTuple):
+    """The test that chose between two paths, and the line that first made it."""
+
+    condition: Any
+    origin: Location | None
+
+
 class Mismatch(Exception):
     def __init__(self, values: Sequence[Any], advice: str = _SAME_KIND) -> None:
         self.difference, self.advice = " or ".join(dict.fromkeys(map(_describe, values))), advice
 
 
 def _describe(value: Any) -> str:
+    if isinstance(value, Either):
+        return value.conflict.difference
     if isinstance(value, Tensor):
         return f"a {value.dim()}-d {str(value.dtype).removeprefix('torch.')} tensor"
     if isinstance(value, GrowingList):
@@ -63,9 +74,9 @@ def _widest(numbers: Sequence[Any]) -> torch.dtype:
 class Joiner:
     """Each method takes one value for each path. Values that agree on every path share a slot."""
 
-    def __init__(self, recorder: Recorder, existing: Collection[int]) -> None:
+    def __init__(self, recorder: Recorder, existing: Collection[int], fork: Fork | None = None) -> None:
         """`existing` holds the ids of the containers whose contents are joined in place."""
-        self.recorder, self.existing = recorder, existing
+        self.recorder, self.existing, self.fork = recorder, existing, fork
         self.slots: list[Slot] = []
         self._slot_numbers: dict[Any, int] = {}
         self._sizes: dict[Any, Varying] = {}
@@ -84,8 +95,16 @@ class Joiner:
                     return Optional(self.variable(inner), self.join(flags), absent)
             return self.join(values)
         except Mismatch as mismatch:
-            conflict = Conflict(mismatch.difference, mismatch.advice, current_location())
-            return Same(conflict, conflict)
+            origin = self.fork.origin if self.fork else None
+            conflict = Conflict(mismatch.difference, mismatch.advice, origin or current_location())
+            if not (self.fork and self.recorder.keeps_apart and len(present) == 2):
+                return Same(conflict, conflict)
+            first, second = present
+            return Apart(
+                Either(self.fork.condition, first, second, conflict),
+                self.variable([first, Missing.IGNORED]),
+                self.variable([Missing.IGNORED, second]),
+            )
 
     def join(self, values: Sequence[Any]) -> Template:
         present = [value for value in values if value is not Missing.IGNORED]
@@ -141,9 +160,13 @@ class Joiner:
     def _size(self, sizes: Sequence[Any]) -> Any:
         key = tuple(None if size is None else formula(size) for size in sizes)
         distinct = set(key) - {None}
-        if len(distinct) == 1 and self.recorder.graphs.knows(only := distinct.pop()):
-            return only
-        return self._varying(key)
+        if len(distinct) > 1 or not self.recorder.graphs.knows(only := distinct.pop()):
+            return self._varying(key)
+        return only if None not in key or self._is_always_a_size(only) else self._varying(key)
+
+    def _is_always_a_size(self, size: Any) -> bool:
+        """A path that has no such tensor makes a stand-in, where a formula may be negative or divide by 0."""
+        return size.is_polynomial() is True and self.recorder.world.decide(size >= 0) is True
 
     def _varying(self, key: Any) -> Varying:
         return self._sizes.setdefault(key, Varying(len(self._sizes)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from latebind._capture.table import forms_of
 from latebind._export import custom_operators, structured
 from latebind._export.answers import Answers
 from latebind._export.interruptions import Refusal
@@ -82,6 +83,9 @@ class ExportMode(TorchFunctionMode):
                 )
             return structured.OPERATORS[func.name()](*args, **kwargs)
         if isinstance(func, schemas.OpOverloadPacket) and not str(func).startswith("aten."):
+            for form in forms_of(func):  # which may take numbers that no overload does
+                if (result := form(*args, **kwargs)) is not NotImplemented:
+                    return result
             func = schemas.resolve_overload(func, args, kwargs)
         if isinstance(func, schemas.OpOverload):
             return custom_operators.trace_through(self.answers.inputs, func, args, kwargs)

@@ -14,7 +14,7 @@ from latebind._export.memory import Memory, Uncertain
 from latebind._export.operators import JAGGED
 from latebind._export.recorder import Recorder
 from latebind._export.sequences import Counted
-from latebind._export.values import GrowingList, Partial
+from latebind._export.values import GrowingList
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula, stored_values
 from latebind._torch_private.jagged import Jagged, is_jagged
 from latebind._torch_private.programs import TreeSpec
@@ -100,9 +100,8 @@ def _result(recorder: Recorder, leaf: Any, replaced: set[Memory], location: Loca
     if isinstance(leaf, GrowingList | Counted):
         problem = "cannot export a model that returns a list whose length depends on data."
         raise Refusal(problem, "Return torch.cat or torch.stack of it.", location)
-    kind = "value that may be None" if isinstance(leaf, Partial) else type(leaf).__name__
     advice = "Return tensors and numbers in tuples, lists or dicts, or use torch.export.register_dataclass."
-    raise Refusal(f"cannot export a model that returns a {kind}.", advice, location)
+    raise Refusal(f"cannot export a model that returns a {type(leaf).__name__}.", advice, location)
 
 
 def _jagged_result(

@@ -31,8 +31,10 @@ active: ContextVar[Recorder] = ContextVar("latebind_recorder")
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, keeps_apart: bool = False) -> None:
+        """`keeps_apart` is for a trace in which values that a branch cannot join become an `Either`."""
         super().__init__()
+        self.keeps_apart = keeps_apart
         self.world = FakeWorld()
         self.graphs = Graphs(self.world)
         self.memories = Memories(self.graphs)

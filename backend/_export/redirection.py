@@ -55,7 +55,7 @@ def reentrant() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def redirected(replacements: Mapping[Function, Function]) -> Iterator[None]:
+def redirected(replacements: Mapping[Function | str, Function]) -> Iterator[None]:
     originals = {each: each.__code__ for each in replacements if isinstance(each, types.FunctionType)}
     try:
         for function in originals:

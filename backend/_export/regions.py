@@ -14,12 +14,14 @@ from latebind._export import raising
 from latebind._export.cleanup import has_effect
 from latebind._export.graphs import Region
 from latebind._export.interruptions import Refusal
+from latebind._export.joining import Fork
 from latebind._export.operators import BRANCH, LOOP
 from latebind._export.recorder import Recorder, active
 from latebind._export.state import Cell, Origin, Outcome, Plan, State
 from latebind._export.templates import Hole, Same, Template
 from latebind._export.values import Missing
 from latebind._torch_private.fake_tensors import formula
+from latebind.lowering.errors import Location
 
 Block = Callable[[], Any]
 # Each pass can only widen what a loop carries, so few are ever needed.
@@ -77,7 +79,9 @@ def _trace(state: State, scope: Scope, fact: Any, block: Block) -> tuple[Region,
         return region, state.leave(region, scope.ignored())
 
 
-def branch(scope: Scope, condition: Any, then: Block, otherwise: Block) -> Any:
+def branch(
+    scope: Scope, condition: Any, then: Block, otherwise: Block, origin: Location | None = None
+) -> Any:
     """`then() if condition else otherwise()`, for a condition that may depend on data."""
     condition = decide(condition)
     if isinstance(condition, bool):
@@ -93,7 +97,7 @@ def branch(scope: Scope, condition: Any, then: Block, otherwise: Block) -> Any:
             return other()
         regions.append(region)
         outcomes.append(outcome)
-    plan = state.plan(outcomes)
+    plan = state.plan(outcomes, Fork(condition, origin))
     if (logic := _as_logic(recorder, condition, plan, regions, outcomes)) is not None:
         state.receive(logic, [], [])
         return result.cell_contents
@@ -103,9 +107,9 @@ def branch(scope: Scope, condition: Any, then: Block, otherwise: Block) -> Any:
     origins = []
     for region, outcome in zip(regions, outcomes, strict=True):
         with recorder.graphs.reopened(region):
-            nodes, origin = state.hand_on(plan, outcome)
+            nodes, sources = state.hand_on(plan, outcome)
             region.graph.output(tuple(nodes or [_nothing(recorder)]))
-        origins.append(origin)
+        origins.append(sources)
     subgraphs, operands = recorder.graphs.close(regions)
     _call(state, plan, BRANCH, (condition, *subgraphs, *operands), origins)
     return result.cell_contents

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from latebind._export import syntax
+from latebind._export.naming import name_results
 from latebind._export.sources import parameters
 
 # Compiled as a constant, and then swapped for the runtime module, so that no global is needed.
@@ -22,14 +23,16 @@ _FRAME = "latebind_frame_"
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "contains", ast.NotIn: "lacks"}
 
 
-def rewrite(node: Any, outer_names: frozenset[str] = frozenset()) -> Any:
-    """Changes a `def` or a `lambda` in place."""
-    return _Function(node, outer_names).rewrite()
+def rewrite(node: Any, keeps_apart: bool, outer_names: frozenset[str] = frozenset()) -> Any:
+    """Changes a `def` or a `lambda` in place. With `keeps_apart`, its variables may hold an `Either`."""
+    if keeps_apart and not isinstance(node, ast.Lambda):
+        name_results(node)
+    return _Function(node, keeps_apart, outer_names).rewrite()
 
 
 class _Function(ast.NodeTransformer):
-    def __init__(self, node: Any, outer_names: frozenset[str]) -> None:
-        self.node, self.is_lambda = node, isinstance(node, ast.Lambda)
+    def __init__(self, node: Any, keeps_apart: bool, outer_names: frozenset[str]) -> None:
+        self.node, self.is_lambda, self.keeps_apart = node, isinstance(node, ast.Lambda), keeps_apart
         body = [node.body] if self.is_lambda else node.body
         self.globals, self.nonlocals = (syntax.declared(body, kind) for kind in (ast.Global, ast.Nonlocal))
         self.variables = (syntax.bound_names(body) | {*parameters(node)}) - self.globals - self.nonlocals
@@ -87,8 +90,13 @@ class _Function(ast.NodeTransformer):
         return result
 
     def statement(self, node: Any) -> list[Any]:
+        may_split = self.keeps_apart and not self.stays_native(node)
+        operands = ", ".join(sorted(syntax.names_read_first(node) & self.readable)) if may_split else ""
         visited = self.visit(node)
-        return visited if isinstance(visited, list) else [visited]
+        body = visited if isinstance(visited, list) else [visited]
+        if not operands:
+            return body
+        return self.with_blocks(f"FRAME.for_each_kind(lambda: [{operands}], {{}})", node, [body])
 
     def unless_leaving(self, body: Sequence[Any], at: ast.AST) -> list[Any]:
         return self.with_blocks("FRAME.unless_leaving({})", at, [self.block(body)])
@@ -147,7 +155,7 @@ class _Function(ast.NodeTransformer):
     def visit_Return(self, node: ast.Return) -> Any:
         if self.keeps_exits:
             return self.generic_visit(node)
-        value = self.visit(node.value) if node.value else self.expression("None", node)
+        value = self.stored(node.value) if node.value else self.expression("None", node)
         return self.statements("FRAME.return_(VALUE)", node, VALUE=value)
 
     def visit_Break(self, node: ast.Break) -> Any:
@@ -167,6 +175,12 @@ class _Function(ast.NodeTransformer):
                 name = ast.copy_location(ast.Constant(ast.unparse(part.value)), part)
                 part.value = self.expression("RUNTIME.shown(VALUE, NAME)", node, VALUE=part.value, NAME=name)
         return self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        if not all(getattr(target, "id", None) in self.readable for target in node.targets):
+            return self.generic_visit(node)
+        node.value = self.stored(node.value)
+        return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if node.value is None:
@@ -188,7 +202,7 @@ class _Function(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def visit_FunctionDef(self, node: Any) -> Any:
-        return rewrite(node, self.readable)
+        return rewrite(node, self.keeps_apart, self.readable)
 
     visit_Lambda = visit_FunctionDef
 
@@ -198,6 +212,17 @@ class _Function(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_ClassDef
 
     # Expressions
+
+    def stored(self, node: Any) -> Any:
+        """An expression whose value is only kept, so that its kind may still depend on the path."""
+        if isinstance(node, ast.IfExp | ast.BoolOp | ast.Call):
+            return getattr(self, f"visit_{type(node).__name__}")(node, is_stored=True)
+        return self.visit(node)
+
+    def chosen(self, choice: Any, is_stored: bool) -> Any:
+        return (
+            choice if is_stored else self.expression("RUNTIME.read(X, 'this expression')", choice, X=choice)
+        )
 
     def visit_Name(self, node: ast.Name, reader: str = "read") -> Any:
         if not (isinstance(node.ctx, ast.Load) and node.id in self.readable):
@@ -222,11 +247,13 @@ class _Function(ast.NodeTransformer):
             node.value = self.expression("RUNTIME.subscripted(FRAME, VALUE)", node, VALUE=node.value)
         return node
 
-    def visit_Call(self, node: ast.Call) -> Any:
+    def visit_Call(self, node: ast.Call, is_stored: bool = False) -> Any:
         if getattr(node.func, "id", None) == "super" and not node.args and parameters(self.node):
             return self.expression(f"super(__class__, {parameters(self.node)[0]})", node)
         self.generic_visit(node)
         node.func = self.expression("RUNTIME.callee(FRAME, FUNCTION)", node, FUNCTION=node.func)
+        if is_stored and self.keeps_apart:
+            node.func = self.expression("RUNTIME.accepting(FUNCTION)", node, FUNCTION=node.func)
         return node
 
     def can_defer(self, *nodes: Any) -> bool:
@@ -248,21 +275,23 @@ class _Function(ast.NodeTransformer):
             )
         return result
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+    def visit_BoolOp(self, node: ast.BoolOp, is_stored: bool = False) -> Any:
         if not self.can_defer(*node.values[1:]):
             return self.generic_visit(node)
-        return self.boolean(node, [self.visit(value) for value in node.values])
+        return self.chosen(self.boolean(node, [self.visit(value) for value in node.values]), is_stored)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if not isinstance(node.op, ast.Not):
             return self.generic_visit(node)
         return self.expression("RUNTIME.negation(TEST)", node, TEST=self.test(node.operand))
 
-    def visit_IfExp(self, node: ast.IfExp) -> Any:
+    def visit_IfExp(self, node: ast.IfExp, is_stored: bool = False) -> Any:
         if not self.can_defer(node.body, node.orelse):
             return self.generic_visit(node)
-        parts = {"TEST": self.test(node.test), "A": self.visit(node.body), "B": self.visit(node.orelse)}
-        return self.expression("FRAME.choose(TEST, lambda: A, lambda: B)", node, **parts)
+        parts = {"TEST": self.test(node.test), "A": self.stored(node.body), "B": self.stored(node.orelse)}
+        return self.chosen(
+            self.expression("FRAME.choose(TEST, lambda: A, lambda: B)", node, **parts), is_stored
+        )
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         left, right, kind = node.left, node.comparators[0], type(node.ops[0])

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from latebind._export.graphs import Region
 from latebind._export.heap import Contents, Heap, contents, read_cell, refill, write_cell
 from latebind._export.interruptions import Refusal
-from latebind._export.joining import Joiner, Mismatch
+from latebind._export.joining import Fork, Joiner, Mismatch
 from latebind._export.memory import Memory, Uncertain
 from latebind._export.recorder import Recorder
 from latebind._export.templates import Filled, Slot, Template, Varying
@@ -86,8 +86,8 @@ class State:
                 values[n] = first
         return Outcome(values, self.restore(), self.recorder.memories.undo(region))
 
-    def plan(self, outcomes: Sequence[Outcome]) -> Plan:
-        joiner = Joiner(self.recorder, self._heap.reached)
+    def plan(self, outcomes: Sequence[Outcome], fork: Fork | None = None) -> Plan:
+        joiner = Joiner(self.recorder, self._heap.reached, fork)
         variables = [joiner.variable(values) for values in zip(*(x.variables for x in outcomes), strict=True)]
         objects = {}
         for key in dict.fromkeys(key for outcome in outcomes for key in outcome.objects):

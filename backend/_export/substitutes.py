@@ -128,7 +128,7 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
 
     def better(frame: Frame, best: Any, other: Any) -> Any:
         if isinstance(best, Tensor) or isinstance(other, Tensor):
-            return frame.choose(truth(beats(other, best)), lambda: other, lambda: best)
+            return read(frame.choose(truth(beats(other, best)), lambda: other, lambda: best), "this result")
         return symbolic(best, other)
 
     return extreme
@@ -214,8 +214,8 @@ class _Listed:
         assume((index >= -count) & (index < count), "IndexError: list index out of range")
         position, items = index % count, list(self.items)
         if all(map(callable, items)):
-            return lambda *args, **kwargs: self._select(
-                position, lambda n: items[n](*args, **kwargs), 0, count
+            return lambda *args, **kwargs: read(
+                self._select(position, lambda n: items[n](*args, **kwargs), 0, count), "this call's result"
             )
         return read(self._select(position, items.__getitem__, 0, count), "this item")
 

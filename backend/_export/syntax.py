@@ -40,6 +40,19 @@ def bound_names(body: Sequence[ast.AST]) -> set[str]:
     return {name for name in names if name}
 
 
+def names_read_first(node: ast.stmt) -> set[str]:
+    """Those that a statement reads itself, outside any block of statements that it holds."""
+    inner = (ast.stmt, ast.ExceptHandler, ast.match_case)
+    parts = (
+        part
+        for child in ast.iter_child_nodes(node)
+        if not isinstance(child, inner)
+        for part in ast.walk(child)
+    )
+    names = [part for part in parts if isinstance(part, ast.Name)]
+    return {name.id for name in names if isinstance(name.ctx, ast.Load) or isinstance(node, ast.AugAssign)}
+
+
 def declared(body: Sequence[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
     return {name for node in own_nodes(body) if isinstance(node, kind) for name in node.names}
 

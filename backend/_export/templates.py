@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from latebind._export.values import Conflict, GrowingList, Missing, Partial, gather
+from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial, gather
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula, stored_values
 from latebind._torch_private.jagged import Jagged, is_jagged
 from latebind._torch_private.programs import SUPPORTED_NODES
@@ -165,6 +165,21 @@ class Optional:
 
     def make(self, tensors: Sequence[Tensor]) -> Any:
         return Partial(self.value.make(tensors), self.present.make(tensors), self.otherwise)
+
+
+@dataclass(frozen=True, eq=False)
+class Apart:
+    """Each side of a branch hands on its own value, in slots that the other side fills with nothing."""
+
+    sides: Either
+    first: Template
+    second: Template
+
+    def take(self, value: Any, filled: Filled) -> None:
+        (self.first if value is self.sides.first else self.second).take(value, filled)
+
+    def make(self, tensors: Sequence[Tensor]) -> Any:
+        return replace(self.sides, first=self.first.make(tensors), second=self.second.make(tensors))
 
 
 @dataclass(frozen=True)

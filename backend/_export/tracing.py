@@ -22,7 +22,14 @@ from latebind._export.assembly import Convention, Held, assemble
 from latebind._export.conversion import Conversions
 from latebind._export.heap import Heap
 from latebind._export.inputs import Inputs, Leaf
-from latebind._export.interruptions import Interruption, NeedsConversion, Refusal, describe_line, origin_of
+from latebind._export.interruptions import (
+    Disagreement,
+    Interruption,
+    NeedsConversion,
+    Refusal,
+    describe_line,
+    origin_of,
+)
 from latebind._export.mode import ExportMode
 from latebind._export.raising import is_deliberate
 from latebind._export.recorder import Recorder, active
@@ -32,6 +39,11 @@ from latebind.lowering.errors import CaptureError, Location
 
 # Converted functions are swapped in for the whole process.
 _LOCK = threading.RLock()
+
+
+class _Incomplete(Exception):
+    def __init__(self, requests: Sequence[NeedsConversion]) -> None:
+        self.requests = requests
 
 
 def trace(
@@ -44,11 +56,13 @@ def trace(
         while True:
             try:
                 with conversions.installed():
-                    answers, out_spec = _attempt(model, leaves, held, convention)
-            except NeedsConversion as request:
-                conversions.add(request)
+                    answers, out_spec = _attempt(model, leaves, held, convention, conversions.keeps_apart)
+            except _Incomplete as incomplete:
+                conversions.add(incomplete.requests)
             except Refusal as refusal:
-                raise refusal.error from refusal.__cause__
+                if conversions.keeps_apart or not isinstance(refusal, Disagreement):
+                    raise refusal.error from refusal.__cause__
+                conversions.keep_apart()
             else:
                 break
     return assemble(answers.inputs, held, convention, out_spec), answers
@@ -64,9 +78,13 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 def _attempt(
-    model: Callable[..., Any], leaves: Sequence[Leaf], held: Sequence[Held], convention: Convention
+    model: Callable[..., Any],
+    leaves: Sequence[Leaf],
+    held: Sequence[Held],
+    convention: Convention,
+    keeps_apart: bool,
 ) -> tuple[Answers, Any]:
-    recorder, heap, raised = Recorder(), Heap([model]), list[Interruption]()
+    recorder, heap, raised = Recorder(keeps_apart), Heap([model]), list[Interruption]()
     inputs = Inputs(recorder)
     answers = Answers(inputs)
     with contextlib.ExitStack() as stack:
@@ -92,11 +110,15 @@ def _attempt(
                 answers.notices[
                     f"the model changes `{name}`, but each exported call starts from its present value"
                 ] = None
+        except Interruption as interruption:
+            raised.append(interruption)
         except Exception as error:
-            if not raised:
+            if not (raised or answers.requests):
                 if is_deliberate(error):
                     raise
                 raise _failure(error) from error
+        if requests := [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]:
+            raise _Incomplete(requests)
         if raised:
             raise raised[-1]
     return answers, out_spec

@@ -38,6 +38,19 @@ class Conflict:
     origin: Location | None
 
 
+@dataclass(frozen=True, eq=False)
+class Either:
+    """Values of different kinds, kept apart: `first` where the condition holds, else `second`.
+
+    A statement that reads it is traced once for each.
+    """
+
+    condition: Any
+    first: Any
+    second: Any
+    conflict: Conflict
+
+
 class GrowingList(list[Any]):
     """A list of tensors or numbers whose length depends on data.
 

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._export.interruptions import Refusal
+from latebind._export.interruptions import Disagreement
+from latebind._export.joining import Fork
 from latebind._export.recorder import active
 from latebind._export.regions import assume, decide
-from latebind._export.values import Conflict, GrowingList, Missing, Partial
+from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC
+from latebind.lowering.errors import Location
 
 
 def is_traced(value: Any) -> bool:
@@ -36,26 +38,44 @@ def negation(condition: Any) -> Any:
     return torch.sym_not(condition)
 
 
-def read(value: Any, name: str, rejects_none: bool = False) -> Any:
-    if isinstance(value, Conflict):
-        raise Refusal(
-            f"cannot export {name if ' ' in name else f'`{name}`'}, which is {value.difference}, "
-            f"depending on the data tested at {value.origin}.",
-            value.advice,
-        )
+def settled(value: Any) -> Any:
+    """The value on the current path, as far as that decides it."""
+    while isinstance(value, Either) and isinstance(side := decide(value.condition), bool):
+        value = value.first if side else value.second
+    if isinstance(value, Partial) and value.otherwise is None:
+        present = decide(value.present)
+        return value if not isinstance(present, bool) else settled(value.value) if present else None
+    return value
+
+
+def fork_of(value: Any) -> Fork | None:
+    """The test that would tell which kind of value this is, if that is still open."""
+    value = settled(value)
+    if isinstance(value, Either):
+        return Fork(value.condition, value.conflict.origin)
+    if isinstance(value, Partial):
+        return Fork(value.present, None) if value.otherwise is None else fork_of(value.value)
+    return None
+
+
+def read(value: Any, name: str, rejects_none: bool = False, location: Location | None = None) -> Any:
+    if not isinstance(value, Conflict | Either | Partial):
+        return value
+    value, subject = settled(value), name if " " in name else f"`{name}`"
+    if isinstance(conflict := value.conflict if isinstance(value, Either) else value, Conflict):
+        problem = f"which is {conflict.difference}, depending on the data tested at {conflict.origin}"
+        raise Disagreement(f"cannot export {subject}, {problem}.", conflict.advice, location)
     if not isinstance(value, Partial):
         return value
-    present = decide(value.present)
-    if value.otherwise is None and present is False:
-        return None
-    if value.otherwise is None and present is not True and not rejects_none:
-        raise Refusal(
-            f"cannot export {name if ' ' in name else f'`{name}`'}, which is None or not, depending on data.",
+    if value.otherwise is None and not rejects_none:
+        raise Disagreement(
+            f"cannot export {subject}, which is None or not, depending on data.",
             "Use it under `is not None`, or give it a tensor, such as an empty one, on every path.",
+            location,
         )
     absent = "unbound" if value.otherwise is Missing.UNBOUND else "None"
-    assume(present, f"`{name}` is {absent} for these inputs")
-    return read(value.value, name, rejects_none)
+    assume(value.present, f"`{name}` is {absent} for these inputs")
+    return read(value.value, name, rejects_none, location)
 
 
 def operand(value: Any, name: str) -> Any:
@@ -63,6 +83,7 @@ def operand(value: Any, name: str) -> Any:
 
 
 def is_none(value: Any, name: str) -> Any:
+    value = settled(value)
     while isinstance(value, Partial) and value.otherwise is Missing.UNBOUND:
         assume(value.present, f"`{name}` is unbound for these inputs")
         value = value.value

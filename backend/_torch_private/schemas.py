@@ -72,3 +72,9 @@ def resolve_overload(packet: OpOverloadPacket, args: Sequence[Any], kwargs: Mapp
 
 def nn_function(name: str) -> Any:
     return getattr(torch._C._nn, name, None)
+
+
+def operator_name(function: object) -> str | None:
+    """Such as "aten::add", for an operator or any of its overloads."""
+    packet = function.overloadpacket if isinstance(function, OpOverload) else function
+    return packet._qualified_op_name if isinstance(packet, OpOverloadPacket) else None

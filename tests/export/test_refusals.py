@@ -13,7 +13,7 @@ def list_of_strings(x):
     names = []
     if x.sum() > 0:
         names.append("positive")
-    return x * len(names)  # here
+    return names  # here
 
 
 def key_from_data(x):
@@ -28,7 +28,7 @@ def ranks_differ(x):
 
 def none_or_tensor(x):
     y = x if x.sum() > 0 else None
-    return torch.add(x, y)  # here
+    return y  # here
 
 
 def update_through_a_possible_alias(x):

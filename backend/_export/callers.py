@@ -1,0 +1,41 @@
+"""Lets a function return values of different kinds, to a caller that is ready to keep them apart."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+import torch
+
+from latebind._export import sources
+from latebind._export.interruptions import CONVERTED, NeedsConversion, is_program_file
+from latebind._export.recorder import active
+from latebind._torch_private.module_calls import only_forwards_result
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def accepting(function: Any) -> Any:
+    """For a call whose result goes to a variable. A built-in might look at what its callback returns."""
+    is_python = isinstance(function, types.FunctionType | types.MethodType | torch.nn.Module)
+    return functools.partial(_call, function) if is_python else function
+
+
+def can_convert(frame: types.FrameType) -> bool:
+    code = frame.f_code
+    if code.co_qualname.endswith(CONVERTED) or not is_program_file(code.co_filename):
+        return False
+    return sources.find_definition(code, frame.f_globals) is not None
+
+
+def accepts_either(caller: Any) -> bool:
+    if not active.get().keeps_apart:
+        return False
+    while only_forwards_result(caller.f_code):
+        caller = caller.f_back
+    if can_convert(caller):
+        raise NeedsConversion(caller)
+    return caller.f_code is _call.__code__
