@@ -11,13 +11,16 @@ from torch.utils._python_dispatch import _disable_current_modes as outside_traci
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OperatorBase", "outside_tracing"]
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 def schema(op: OpOverload) -> Any:
     return op._schema
 
 
-def formula(traced: int | torch.SymInt) -> sympy.Expr:
-    return traced.node.expr if isinstance(traced, torch.SymInt) else sympy.Integer(traced)
+def formula(number: Any) -> Any:
+    """The sympy expression of a number, symbolic or not."""
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
 def is_data_dependent(traced: int | torch.SymInt) -> bool:

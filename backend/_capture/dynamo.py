@@ -30,7 +30,9 @@ from latebind._torch_private import (
     module_floats,
     node_evaluation,
     packed_sequences,
+    random_draws,
     row_length_attributes,
+    size_listener,
 )
 from latebind._torch_private.aot import compile_through_aten
 from latebind._torch_private.decompositions import OpOverload
@@ -44,11 +46,13 @@ def install(backend_type: type) -> None:
     row_length_attributes.install()
     cached_row_lengths.install()
     contiguity.install()
+    size_listener.install()
     breaks_in_loops.install()
     module_floats.install()
     jagged_tangents.install()
     function_replacement.install(REPLACEMENTS)
     packed_sequences.install()
+    random_draws.install()
     frames.install(backend_type, refusal)
 
 

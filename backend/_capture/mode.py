@@ -10,7 +10,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from latebind._capture.last_resort import call_whole
-from latebind._capture.table import CALL_FORMS, Function, late
+from latebind._capture.table import Function, forms_of, late
 from latebind._torch_private.symbols import tree_leaves
 
 _DISPATCH_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -25,7 +25,7 @@ class FormMode(TorchFunctionMode):
         self, func: Function, kinds: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        for form in CALL_FORMS.get(func, ()):
+        for form in forms_of(func):
             with self:  # so that a form can rely on the others
                 result = form(*args, **kwargs)
             if result is not NotImplemented:

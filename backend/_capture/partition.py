@@ -37,6 +37,8 @@ def partition(
     forward_results, backward_results = joint_graph.results(joint, num_fwd_outputs)
     after_tangents = _reachable(filter(joint_graph.is_tangent, nodes), lambda node: node.users)
     for node in nodes:
+        if _is_random(node) and node not in after_tangents:
+            joint_graph.keep_in_forward(node)
         if node.op == "call_function" and not node.users and node.is_impure():
             if node in after_tangents or (joint_graph.is_backward_effect(node) and _name(node) == "copy_"):
                 backward_results.append(node)
@@ -94,8 +96,12 @@ def _is_view(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.is_view
 
 
+def _is_random(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
 def _is_fusible(node: Node) -> bool:
-    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded in node.target.tags:
+    if not isinstance(node.target, OpOverload) or _is_random(node):
         return False
     return node.target.is_view or torch.Tag.pointwise in node.target.tags or _name(node) in _FUSIBLE
 

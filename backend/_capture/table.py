@@ -5,6 +5,7 @@ A form returns NotImplemented to leave the call to the next form, and in the end
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import torch
 from latebind._torch_private.builtins import no_torch_function
 from latebind._torch_private.decompositions import OpOverload
 from latebind._torch_private.jagged import is_jagged
+from latebind._torch_private.schemas import operator_name
 from latebind._torch_private.symbols import is_late, tree_leaves
 
 Function = Callable[..., Any]
@@ -51,11 +53,17 @@ class Form:
 
 
 # Replace a call of PyTorch's Python API, above autograd.
-CALL_FORMS: dict[Function, list[Form]] = defaultdict(list)
+CALL_FORMS: dict[Function | str, list[Form]] = defaultdict(list)
 # Give the result's shape for an ATen operator, which stays in the graph as it is.
 SHAPE_RULES: dict[str, Function] = {}
 # Stand in for Python functions that no call form can reach, as they have no `__torch_function__` protocol.
-REPLACEMENTS: dict[Function, Function] = {}
+REPLACEMENTS: dict[Function | str, Function] = {}
+
+
+def forms_of(function: Function) -> list[Function]:
+    name = operator_name(function)
+    named = [functools.partial(each, function) for each in CALL_FORMS.get(name, ())] if name else []
+    return [*CALL_FORMS.get(function, ()), *named]
 
 
 def as_pytorch_does(function: Function, *args: Any) -> Any:
@@ -71,11 +79,15 @@ def spellings(*names: str) -> list[Function]:
 
 
 def form(*targets: Function | str, when: Condition = late) -> Callable[[F], F]:
-    """Register a call form for these functions. A name stands for its `spellings`."""
+    """Register a call form for these functions. A name stands for its `spellings`.
+
+    One such as "library::name" is an operator that may not be loaded yet. Its form takes it first.
+    """
 
     def register(function: F) -> F:
         for target in targets:
-            for spelling in spellings(target) if isinstance(target, str) else [target]:
+            is_spelt = isinstance(target, str) and "::" not in target
+            for spelling in spellings(str(target)) if is_spelt else [target]:
                 CALL_FORMS[spelling].append(Form(function, when))
         return function
 
@@ -93,7 +105,9 @@ def shape_rule(*operators: OpOverload | str, when: Condition = late) -> Callable
     return register
 
 
-def replaces(target: Function) -> Callable[[F], F]:
+def replaces(target: Function | str) -> Callable[[F], F]:
+    """A dotted name is for Dynamo alone, which cannot convert that function as export does."""
+
     def register(function: F) -> F:
         REPLACEMENTS[target] = function
         return function

@@ -22,16 +22,11 @@ from torch.utils._traceback import CapturedTraceback
 
 from latebind._torch_private.gate import hooks_enabled
 from latebind._torch_private.symbols import Size
+from latebind.lowering.torch_private import SYMBOLIC, formula
 
-__all__ = ["FakeTensor", "TorchDispatchMode"]
+__all__ = ["SYMBOLIC", "FakeTensor", "TorchDispatchMode", "formula"]
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _KINDS: dict[type, type] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
-
-
-def formula(number: Any) -> Any:
-    """The sympy expression of a number, symbolic or not."""
-    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
 def example_of(size: Size) -> int:

@@ -12,7 +12,7 @@ from torch import SymInt
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from latebind._torch_private import questions
+from latebind._torch_private import abbreviations, questions
 from latebind._torch_private.gate import Hook, intercept
 from latebind._torch_private.symbols import Size, UnansweredQuestion
 
@@ -36,7 +36,7 @@ _listener: ContextVar[Listener | None] = ContextVar("latebind_size_listener", de
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _install()
+    install()
     token = _listener.set(listener)
     try:
         yield
@@ -51,7 +51,8 @@ def note_broadcast(first: Size, second: Size) -> None:
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
+    abbreviations.install()
     intercept(ShapeEnv, "evaluate_expr", _evaluate)
     intercept(ShapeEnv, "guard_or_defer_runtime_assert", _assert)
     for name in ("ceil", "floor", "round", "sym_max", "sym_min", "trunc"):
@@ -60,11 +61,11 @@ def _install() -> None:
 
 def _compute(original: Hook, *args: Any) -> SymNode:
     result, listener = original(*args), _listener.get()
-    if (
-        listener is None
-        or result.pytype is not int
-        or questions._scope.get() is questions.Scope.SHAPE_FUNCTION
-    ):
+    if result.pytype is not int:
+        return result
+    if listener is None:
+        return abbreviations.abbreviated(abbreviations.without_floats(SymInt(result))).node
+    if questions._scope.get() is questions.Scope.SHAPE_FUNCTION:
         return result
     return listener.computed(SymInt(result)).node
 

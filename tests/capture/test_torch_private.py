@@ -61,8 +61,10 @@ HOOKS = {
     "questions": (ShapeEnv, "evaluate_expr", select),
     "questions_assertions": (SymNode, "expect_true", select),
     "ragged_size_guards": (ShapeEnv, "produce_guards_verbose", longest),
+    "random_draws": (torch.fx.Node, "is_impure", select),
     "row_length_attributes": (TensorVariable, "dynamic_getattr", longest),
     "row_lengths": (NestedTensor, "_get_max_seqlen", longest),
+    "size_listener": (SymNode, "trunc", lambda x: x[: int(len(x) / 1.5)]),
 }
 
 

@@ -11,6 +11,7 @@ from latebind._options import Options
 from latebind._pipeline import compile_aten_graph
 from latebind._registration import compile_afresh
 from latebind.lowering.interpreter import interpret
+from support import Interpreted
 
 DRAWS = {
     "rand": lambda x: torch.rand(len(x), 3),
@@ -72,6 +73,18 @@ def test_every_draw_follows_the_seed():
     for interpreting in (False, True):
         for count in (0, 1, 5, 16, 37) if interpreting else (0, 1, 5, 16, 37, 2500):
             assert_same_stream(fast, every_draw, x, torch.arange(2500) < count)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_each_draw_happens_once_whether_it_is_used_or_not(training):
+    def function(x):
+        torch.rand(5)
+        return F.dropout(x[x > 0], 0.5).sin().sum() * torch.rand(()) + (x * torch.randn(len(x))).sum()
+
+    def step(run):
+        return lambda x: torch.autograd.grad(run(x), x) if training else run(x)
+
+    assert_same_stream(step(Interpreted(function)), step(function), torch.randn(9, requires_grad=training))
 
 
 def test_bad_parameters_raise():

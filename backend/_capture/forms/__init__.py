@@ -3,6 +3,7 @@
 from latebind._capture.forms import (
     attention,
     broadcasting,
+    detection,
     indexing,
     jagged_attention,
     jagged_construction,
@@ -22,6 +23,7 @@ from latebind._capture.forms import (
 __all__ = [
     "attention",
     "broadcasting",
+    "detection",
     "indexing",
     "jagged_attention",
     "jagged_construction",

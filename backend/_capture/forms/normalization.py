@@ -59,8 +59,10 @@ def batch_norm(
         _track(running_var, variance * count / (count - 1), momentum, count)
     elif running_mean is None or running_var is None:
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
-    else:
-        mean, variance = _by_channel(running_mean, x), _by_channel(running_var, x)
+    else:  # One multiplication and one addition for each element, as in eager. A convolution can absorb them.
+        scale = _affine((_by_channel(running_var, x) + eps).rsqrt(), weight, None)
+        shift = _affine(-_by_channel(running_mean, x) * scale, None, bias)
+        return (x * scale + shift).to(input.dtype)
     return _affine((x - mean) * (variance + eps).rsqrt(), weight, bias).to(input.dtype)
 
 
