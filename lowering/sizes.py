@@ -62,8 +62,20 @@ def size(value: SizeLike) -> Size:
         terms = [ONE]
         for factor in factors:
             terms = [a * b for a in terms for b in sympy.Add.make_args(size(factor))]
-        return sympy.Add(*terms)
-    return value
+        return sympy.Add(*map(_without_indicators, terms))
+    return _without_indicators(value) if value.is_Pow else value
+
+
+def _without_indicators(term: Size) -> Size:
+    """Broadcasting multiplies by `min(1, n)`, which says nothing beside itself or `n`."""
+    if not term.has(Min):
+        return term
+    powers = term.as_powers_dict()
+    for atom, power in powers.items():
+        if isinstance(atom, Min) and ONE in atom.args and _plainly_nonnegative(atom):
+            is_implied = any(other != ONE and other in powers for other in atom.args)
+            term = term / atom ** (power if is_implied else power - 1)
+    return term
 
 
 def product(sizes: Iterable[SizeLike]) -> Size:

@@ -32,11 +32,11 @@ from latebind._torch_private import (
     packed_sequences,
     random_draws,
     row_length_attributes,
+    size_arguments,
     size_listener,
 )
 from latebind._torch_private.aot import compile_through_aten
 from latebind._torch_private.decompositions import OpOverload
-from latebind._torch_private.size_arguments import drop_size_arguments
 from latebind._torch_private.symbols import UnansweredQuestion, tree_leaves
 
 
@@ -53,6 +53,7 @@ def install(backend_type: type) -> None:
     function_replacement.install(REPLACEMENTS)
     packed_sequences.install()
     random_draws.install()
+    size_arguments.install()
     frames.install(backend_type, refusal)
 
 
@@ -62,7 +63,7 @@ def compile_dynamo_graph(
     compile_graph: Callable[[GraphModule, Sequence[int]], Any],
     native_operators: frozenset[OpOverload],
 ) -> Callable[..., Any]:
-    example_inputs = drop_size_arguments(graph, example_inputs)
+    example_inputs = size_arguments.drop_size_arguments(graph, example_inputs)
     retrace = _Retrace(graph)
     decompositions = decomposition_table(native_operators)
     while True:

@@ -1,1 +1,9 @@
-"""From a model to an ExportedProgram, and from any ExportedProgram to a graph that lowering takes."""
+"""`latebind.export`: traces a model, with its Python control flow, into an ExportedProgram.
+
+Entry: api, inputs, tracing, answers, outputs, assembly.
+Recording calls as nodes: mode, recorder, graphs, memory, arithmetic, cleanup.
+Converting a function's source: sources, syntax, naming, rewriting, conversion, redirection.
+What converted code calls: runtime, frames, variables, callers, substitutes, sequences.
+Rejoining paths: regions, structured, state, heap, joining, templates, values.
+Towards lowering: flatten, foreign, relabelling.
+"""

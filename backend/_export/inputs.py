@@ -13,8 +13,8 @@ from torch import Tensor, fx
 from latebind._export import arithmetic
 from latebind._export.operators import JAGGED_PARTS, REQUIRE
 from latebind._export.recorder import Recorder
-from latebind._torch_private.fake_tensors import formula, stored_values
-from latebind._torch_private.jagged import Jagged, is_jagged
+from latebind._torch_private.fake_tensors import formula
+from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import Declared, declared_size
 from latebind._torch_private.symbols import Size, require_all
 from latebind.lowering.errors import CaptureError

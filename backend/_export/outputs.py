@@ -15,8 +15,8 @@ from latebind._export.operators import JAGGED
 from latebind._export.recorder import Recorder
 from latebind._export.sequences import Counted
 from latebind._export.values import GrowingList
-from latebind._torch_private.fake_tensors import SYMBOLIC, formula, stored_values
-from latebind._torch_private.jagged import Jagged, is_jagged
+from latebind._torch_private.fake_tensors import SYMBOLIC, formula
+from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import TreeSpec
 from latebind._torch_private.symbols import known, tree_flatten
 from latebind.lowering.errors import Location

@@ -18,7 +18,7 @@ from latebind._export.memory import Memories, Memory, View
 from latebind._export.operators import REQUIRE
 from latebind._torch_private import fake_tensors, schemas
 from latebind._torch_private.fake_tensors import SYMBOLIC, FakeTensor, FakeWorld, TorchDispatchMode, formula
-from latebind._torch_private.jagged import Jagged, is_jagged
+from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.schemas import OpOverload
 from latebind._torch_private.symbols import known, tree_leaves, tree_map
 from latebind.lowering.registry import native_operators
@@ -91,7 +91,7 @@ class Recorder(TorchDispatchMode):
     def is_in_scope(self, value: Any) -> bool:
         """Whether a tensor or a number exists in the current region."""
         if is_jagged(value):
-            return all(map(self.is_in_scope, (fake_tensors.stored_values(value), Jagged.of(value).offsets)))
+            return all(map(self.is_in_scope, (stored_values(value), Jagged.of(value).offsets)))
         if isinstance(value, Tensor):
             return self.view_of(value).region.is_open
         return not isinstance(value, SYMBOLIC) or self.graphs.knows(formula(value))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial, gather
-from latebind._torch_private.fake_tensors import SYMBOLIC, formula, stored_values
-from latebind._torch_private.jagged import Jagged, is_jagged
+from latebind._torch_private.fake_tensors import SYMBOLIC, formula
+from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import SUPPORTED_NODES
 
 Filled = dict[int, Tensor]

@@ -131,11 +131,6 @@ class FakeWorld:
             return fake if isinstance(start, int) and start == 0 else fake.as_strided(sizes, strides, start)
 
 
-def stored_values(jagged: Any) -> torch.Tensor:
-    """A jagged tensor's values, without a call that tracing would see."""
-    return jagged._values
-
-
 def forget_value(fake: Any) -> None:
     """Drops what PyTorch remembers of a tensor's data, such as its count of true elements."""
     fake.constant = None

@@ -75,3 +75,10 @@ def test_strides_undo_a_reshape():
     shape = [n, kept + 1, sizes.size(5)]
     (flat,) = indices_of([sizes.product(shape)])
     assert positions.ravel(positions.unravel(flat, shape), shape) is flat
+
+
+def test_an_indicator_of_emptiness_is_dropped_beside_its_size():
+    indicator = sizes.minimum(1, n)
+    assert sizes.product([indicator, n, indicator, 3]) == 3 * n
+    assert sizes.size(indicator * indicator) == indicator
+    assert sizes.product([sizes.minimum(1, signed), signed]) != signed

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latebind._capture.table import form
-from latebind._torch_private.symbols import require
+from latebind._capture.table import dense, form, shape_rule
+from latebind._torch_private.symbols import new_size, require
 
 
 @form(F.cross_entropy)
@@ -17,3 +18,23 @@ def cross_entropy(input: Tensor, *_: Any, label_smoothing: float = 0.0, **__: An
     if label_smoothing and input.dim():
         require(input.shape[min(input.dim() - 1, 1)] > 0, "there are no classes to smooth over", IndexError)
     return NotImplemented
+
+
+@form(torch.ctc_loss, when=dense)
+def ctc_loss_of_lists(log_probs: Tensor, targets: Tensor, durations: Any, counts: Any, *rest: Any) -> Any:
+    """PyTorch can trace its lengths only as tensors."""
+    if isinstance(durations, Tensor):
+        return NotImplemented
+    return torch.ctc_loss(log_probs, targets, torch.tensor(durations), torch.tensor(counts), *rest)
+
+
+@shape_rule("aten::_ctc_loss.Tensor", when=dense)
+def ctc_loss(log_probs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The second result has a state for each label and blank of the longest target."""
+    steps, batch, _classes = log_probs.shape
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, new_size())
+
+
+@shape_rule("aten::_ctc_loss_backward.Tensor", when=dense)
+def ctc_loss_backward(_grad: Tensor, log_probs: Tensor, *_: Any) -> Tensor:
+    return log_probs.new_empty(log_probs.shape)
