@@ -23,6 +23,7 @@ _FLAGS = (
     " -fvisibility=hidden -w"
 )
 _INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+_CALL_IN_F64 = re.compile(r"<f64>\(\s*host\b")
 _PARTS = re.compile(r"// In (\d+) parts")
 
 
@@ -74,6 +75,7 @@ class Toolchain:
         files = self._dependencies(source, folders)
         kernels = [path for path in files if path.suffix == ".cpp"]
         flags = [*flags, *(f"-I{folder}" for folder in folders)]
+        with_f64 = bool(_CALL_IN_F64.search(source))
 
         def build(library: Path) -> None:
             main = library.with_suffix(".cpp")
@@ -89,7 +91,7 @@ class Toolchain:
             with ThreadPoolExecutor(cores) as pool:
                 own, kernel_objects = (
                     pool.map(compile_part, range(parts)),
-                    pool.map(self._kernel_object, kernels),
+                    pool.map(functools.partial(self._kernel_object, with_f64=with_f64), kernels),
                 )
                 objects = [*own, *kernel_objects]
             self._run("-shared", *objects, *linked, "-o", library, "-ldl", "-lpthread")
@@ -110,14 +112,15 @@ class Toolchain:
         """The runtime's headers and sources that building `source` takes."""
         return self._dependencies(source, [self.runtime.include, beside])
 
-    def _kernel_object(self, path: Path) -> Path:
+    def _kernel_object(self, path: Path, with_f64: bool) -> Path:
         source = _read(path)
+        flags = ["-DLB_NO_FLOAT64"] * ("LB_FOR_FLOATS" in source and not with_f64)
         headers = [
             f for f in self._dependencies(source, [self.runtime.include, path.parent]) if f.suffix != ".cpp"
         ]
-        name = f"{path.stem}-{self._key(source, headers, ())}.o"
+        name = f"{path.stem}-{self._key(source, headers, flags)}.o"
         return cache.cached(
-            name, lambda built: self._run(f"-I{self.runtime.include}", "-c", path, "-o", built)
+            name, lambda built: self._run(*flags, f"-I{self.runtime.include}", "-c", path, "-o", built)
         )
 
     def _dependencies(self, source: str, folders: Sequence[Path]) -> list[Path]:

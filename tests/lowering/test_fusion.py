@@ -116,7 +116,7 @@ func(%x0: f32[s0, s1], %x1: i64[s2], %x2: bool[s2], %x3: i64[s2]):
 def test_rows_are_compacted_once_before_a_matmul():
     args = torch.randn(9, 4), torch.randn(3, 4), torch.rand(9) > 0.5
     assert_expected_inline(
-        ir_after("plan_memory", lambda x, w, keep: F.linear(x[keep], w).relu(), *args),
+        ir_after("plan_memory", lambda x, w, keep: F.linear(x[keep], w).abs(), *args),
         """\
 func(%x0: f32[s0, s1], %x1: bool[s0], %x2: f32[s2, s1]):
   %t0: i64[u0], u0 <= s0 = filter(i0 < s0) %x1[i0]
@@ -128,7 +128,7 @@ func(%x0: f32[s0, s1], %x1: bool[s0], %x2: f32[s2, s1]):
   %t3: f32[1, u0, s2] = matmul(left=%t1, right=%t2, bias=None, frozen=False)
   free %t1
   allocate %t4
-  %t4: f32[u0, s2] = map maximum(%t3[0, i0, i1], 0)
+  %t4: f32[u0, s2] = map abs(%t3[0, i0, i1])
   free %t3
   yield %t4
 """,
