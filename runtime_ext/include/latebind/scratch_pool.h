@@ -6,6 +6,16 @@
 
 #include "latebind/abi.h"
 
+#ifdef __SANITIZE_ADDRESS__
+// Each block is new and has no padding, so that the sanitizer sees any use past its end or after its release.
+struct ScratchPool {
+  void* allocate(size_t bytes) {
+    void* block;
+    return posix_memalign(&block, LB_SCRATCH_PADDING, bytes) ? nullptr : block;
+  }
+  void release(void* data) { ::free(data); }
+};
+#else
 class ScratchPool {
  public:
   ~ScratchPool() {
@@ -58,3 +68,4 @@ class ScratchPool {
   int count_ = 0;
   size_t bytes_ = 0;
 };
+#endif
