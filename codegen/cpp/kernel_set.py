@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from latebind.codegen.cpp import kernels, syntax
+from latebind.codegen.cpp.shaping import cpu_nest
 from latebind.codegen.nests import Nest
 from latebind.lowering import ir
 from latebind.lowering.expr import indices_of
@@ -36,7 +37,7 @@ class KernelFunction:
 class KernelSet:
     def __init__(self, ops: Sequence[ir.Op]) -> None:
         self.ops = ops
-        self.nests: dict[ir.Op, Nest] = {op: kernels.cpu_nest(op) for op in ops if isinstance(op, ir.Kernel)}
+        self.nests: dict[ir.Op, Nest] = {op: cpu_nest(op) for op in ops if isinstance(op, ir.Kernel)}
         self.unlisted = self._unlisted_filters()
         self.names: dict[ir.Op, str] = {}
         self._functions: dict[tuple[tuple[str, ...], ...], KernelFunction] = {}  # by parameters and body
@@ -58,7 +59,7 @@ class KernelSet:
     def function_for(self, op: ir.Op) -> tuple[str, kernels.Parameters] | None:
         """The function that runs a kernel or a store, unless it has nothing to do."""
         if isinstance(op, ir.Store):
-            nest = kernels.cpu_nest(ir.Map([op.target], [op.source[indices_of(op.source.shape)]]))
+            nest = cpu_nest(ir.Map([op.target], [op.source[indices_of(op.source.shape)]]))
         else:
             nest = self.nests[op]
         if not nest.writes or (not isinstance(op, ir.Filter) and any(var.extent == 0 for var in nest.vars)):

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from latebind.codegen import nests
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.prefetching import gathered_rows
 from latebind.codegen.cpp.reductions import LoopPrinter, accumulator
 from latebind.codegen.cpp.scopes import Scope
-from latebind.codegen.cpp.vectorising import fills_a_short_vector, reductions_over, should_vectorise
+from latebind.codegen.cpp.vectorising import reductions_over, should_vectorise
 from latebind.codegen.nests import Nest, Write
 from latebind.lowering import dtypes, ir, placement, positions, sizes
 from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
@@ -23,7 +22,6 @@ from latebind.lowering.printer import INFIX, bracketed
 from latebind.lowering.sizes import Symbol
 from latebind.lowering.values import Value
 
-_MOST_UNROLLED = 4
 # A scatter of rows at least this wide is worth every thread reading all of its indices.
 _WIDE_ROW = 16
 # With fewer rows than this, threads could get uneven shares of them.
@@ -59,21 +57,6 @@ class Parameters:
         )
         selection = ["Selection selection"] * (self.selection is not None)
         return ["lb_host* host", *selection, *pointers, *(f"i64 {name}" for name in self.symbols.values())]
-
-
-def cpu_nest(op: ir.Kernel) -> Nest:
-    """The nest for `op`, without an innermost loop that is too short to vectorise."""
-    nest = nests.nest_of(op)
-    if len(nest.vars) > 1 and not isinstance(op, ir.Scan) and sizes.static(nest.vars[-1].extent) is not None:
-        has_loops = any(isinstance(e, Reduce) and nest.vars[-1] in e.free for e in walk(nest.expressions))
-        if (
-            0 < nest.vars[-1].extent <= _MOST_UNROLLED
-            and len(nest.writes) <= _MOST_UNROLLED
-            and not has_loops
-            and not fills_a_short_vector(nest)
-        ):
-            return nests.with_last_loop_unrolled(nest)
-    return nest
 
 
 def loops_over_rows(nest: Nest, rows: Value) -> bool:
@@ -126,7 +109,8 @@ class _KernelPrinter(LoopPrinter):
         # A map with results in its outer loops has work to do even when an inner loop is empty.
         outer = nest.vars[: min(map(nest.depth_of, nest.writes))]
         empty = [f"{self.size(var.extent)} == 0" for var in outer[1:] if not sizes.at_most(1, var.extent)]
-        function.lines += [f"if ({' || '.join(empty)}) return;"] * bool(empty)
+        if empty and not isinstance(nest.op, ir.Filter):  # A filter must still count.
+            function.lines.append(f"if ({' || '.join(empty)}) return;")
         serial = nest.vars[0] in nest.ordered and not self.shares_rows()
         function.lines.append(
             f"const int threads = {1 if serial else f'threads_for(host, {self.size(nest.work())})'};"
@@ -186,7 +170,9 @@ class _KernelPrinter(LoopPrinter):
             return f"parallel_shares(host, threads, {self.size(sizes.maximum(nest.row[1], 1))}"
         offsets = None if first in nest.ordered or self.over_kept_rows else self.segment_offsets()
         second = nest.vars[1] if self.can_split_rows() else None
-        if second is not None and offsets is None:
+        if isinstance(nest.op, ir.Filter):  # Its threads take whole blocks of bits, wherever rows end.
+            offsets, second = None, nest.vars[1] if nest.vars[1:] else None
+        elif second is not None and offsets is None:
             short_rows = len(nest.vars) == 2 and sizes.at_most(second.extent, 1024)
             second = None if short_rows or sizes.at_most(_MANY_ROWS, first.extent) else second
         width = "1" if second is None else self.size(second.extent)
@@ -274,7 +260,8 @@ class _KernelPrinter(LoopPrinter):
         if isinstance(op, ir.Filter):
             keep = self.shaped(write.value, scope, is_vector)
             keep = f"{scope.lanes} & ({keep})" if is_vector else keep
-            scope.lines.append(f"selection.mark({scope.lookup(op.var)}, {keep});")
+            method = "mark_unaligned" if is_vector and len(self.nest.vars) > 1 else "mark"
+            scope.lines.append(f"selection.{method}({self.position(write.address, scope)}, {keep});")
             return
         text = self.shaped(write.value, scope, is_vector)
         if write.combine:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import torch
-
-from latebind.codegen.nests import Nest
-from latebind.lowering import placement, positions, sizes
-from latebind.lowering.expr import Apply, Expr, Load, Reduce, Var, loads, walk
+from latebind.lowering import placement, sizes
+from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
 from latebind.lowering.passes.reductions import jumps
 
 # Reductions up to this long stay in registers, as windows do.
@@ -32,20 +29,6 @@ def varying_with(
 def reductions_over(var: Var, roots: Sequence[Expr]) -> list[Reduce]:
     """The reductions that are computed anew for each value of `var`."""
     return [expr for expr in varying_with(var, roots) if isinstance(expr, Reduce)]
-
-
-def fills_a_short_vector(nest: Nest) -> bool:
-    """Whether the innermost loop is plain arithmetic on rows of four floats, such as points or boxes."""
-    var, writes = nest.vars[-1], [write for write in nest.writes if nest.depth_of(write) == len(nest.vars)]
-    parts = varying_with(var, [e for w in writes for e in (w.where, w.value)], lambda e: isinstance(e, Load))
-    accesses = [*(Load(w.target, (w.address,)) for w in writes), *(p for p in parts if isinstance(p, Load))]
-    return (
-        var.extent == 4
-        and var not in nest.ordered
-        and all(isinstance(part, Apply | Load) for part in parts)
-        and all(a.value.dtype == torch.float32 for a in accesses)
-        and all(positions.stride_along(a.indices[0], var) == 1 for a in accesses)
-    )
 
 
 def should_vectorise(var: Var, roots: Sequence[Expr], stored: Sequence[Expr] = ()) -> bool:

@@ -10,7 +10,7 @@ from latebind.lowering.passes.conflicts import resolve_conflicts
 from latebind.lowering.passes.copies import elide_copies
 from latebind.lowering.passes.dead_code import remove_dead_code
 from latebind.lowering.passes.epilogues import fold_epilogues
-from latebind.lowering.passes.filters import fuse_filters
+from latebind.lowering.passes.filters import fuse_filters, short_circuit_filters
 from latebind.lowering.passes.hoisting import hoist_sizes
 from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
@@ -60,6 +60,7 @@ def optimise(
         fuse_maps(program)
     after("fuse_filters", program)
     move_thresholds(program)
+    short_circuit_filters(program)
     defer_normalisers(program)
     if tuning.is_device:
         resolve_conflicts(program, tuning.deterministic)

@@ -13,13 +13,27 @@ from dataclasses import dataclass
 import torch
 
 from latebind.lowering import ir, placement, positions, scalar, sizes
-from latebind.lowering.expr import ORIGIN, TRUE, Expr, Load, Reduce, Var, indices_of, loads, walk
+from latebind.lowering.expr import (
+    ORIGIN,
+    TRUE,
+    Apply,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Require,
+    Var,
+    indices_of,
+    loads,
+    walk,
+)
 from latebind.lowering.passes.reductions import nested
 from latebind.lowering.placement import Loop
 from latebind.lowering.values import Value
 
 # A vector does the work of all its lanes, so beyond this cost compacting first is faster.
 _COSTLY = 150
+_WORTH_A_BRANCH = 24
 
 
 def fuse_filters(program: ir.Program, mask_scatters: bool) -> bool:
@@ -33,6 +47,16 @@ def fuse_filters(program: ir.Program, mask_scatters: bool) -> bool:
             if isinstance(op, ir.Scatter) and (whole := _as_map(op)) is not None:
                 block.ops[position], changed = whole, True
     return changed
+
+
+def short_circuit_filters(program: ir.Program) -> None:
+    """In `costly & cheap`, evaluates the costly side only where the cheap one holds."""
+    for op in ir.all_ops(program.body):
+        if isinstance(op, ir.Filter) and isinstance(op.predicate, Apply) and op.predicate.function == "and":
+            cheap, costly = sorted(op.predicate.arguments, key=lambda side: placement.cost([side]))
+            saved = placement.cost([cheap, costly]) - placement.cost([cheap])
+            if saved >= _WORTH_A_BRANCH and not any(isinstance(e, Index | Require) for e in walk([costly])):
+                op.predicate = scalar.guard(cheap, costly, False)
 
 
 @dataclass

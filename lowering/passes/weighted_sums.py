@@ -36,13 +36,21 @@ def _is_softmax(weight: Expr, normaliser: Expr, over: Reduce) -> bool:
     )
 
 
+def _as_ratio(share: Expr) -> tuple[Expr, ...]:
+    """The numerator and denominator of `a / b` or `a * (1 / b)`."""
+    factors = _arguments(share, "mul")
+    if factors and (inverse := _arguments(factors[1], "div")) and inverse[0] is scalar.const(1, share.dtype):
+        return factors[0], inverse[1]
+    return _arguments(share, "div")
+
+
 def _deferred(expr: Expr) -> Expr:
     if not (isinstance(expr, Reduce) and expr.combine == "add"):
         return expr
     factors = _arguments(expr.body, "mul")
     for share, value in zip(factors, reversed(factors), strict=True):
-        if (parts := _arguments(share, "div")) and _is_softmax(parts[0], parts[1], expr):
-            weight, normaliser = parts
+        if (ratio := _as_ratio(share)) and _is_softmax(ratio[0], ratio[1], expr):
+            weight, normaliser = ratio
             total = scalar.bind("add", expr.var, expr.start, expr.stop, expr.where, weight * value)
             return total / scalar.maximum(normaliser, 1)  # It is 0 for an empty range.
     return expr

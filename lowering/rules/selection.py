@@ -134,12 +134,17 @@ def repeat_interleave(b: Builder, counts: Value, length: SizeLike | None) -> Val
 
 @lowers("bincount")
 def bincount(b: Builder, x: Value, weights: Value | None, least: SizeLike) -> Value:
-    check_all(b, x, lambda v: v >= 0, "bincount only supports non-negative integers")
+    def extreme(combine: str) -> Value:
+        return b.map(
+            (),
+            torch.int64,
+            lambda _: scalar.reduce(combine, x.numel, lambda k: scalar.cast(x[k], torch.int64)),
+        )
+
+    top, bottom = extreme("maximum"), extreme("minimum")
+    b.check(bottom[()] >= 0, "bincount only supports non-negative integers")
     if weights is not None:
         b.check_equal(weights.numel, x.numel, "bincount got {} weights for {} values")
-    top = b.map(
-        (), torch.int64, lambda _: scalar.reduce("maximum", x.numel, lambda k: scalar.cast(x[k], torch.int64))
-    )
     length = b.define(scalar.maximum(scalar.minimum(top[()], 1 << 62) + 1, b.extent(least)), lower=0)
     check_allocatable(b, [length], b.dtype)
 

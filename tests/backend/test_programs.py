@@ -158,6 +158,28 @@ def features_of_kept_images(images, keep, weight):
     return F.avg_pool2d(F.max_pool2d(maps, 2), 3).flatten(1)
 
 
+@program(lambda rows, keep: (torch.randn(rows, 13, 37) + 9 * (keep.float() - 0.9)[:, None, None],))
+def peaks_of_heat_maps(maps):
+    return torch.nonzero((F.max_pool2d(maps, 3, 1, 1) == maps) & (maps > 1))
+
+
+@program(lambda rows, keep: (torch.randn(rows) - 99 * ~keep, torch.randn(rows * 70)))
+def close_pairs(first, second):
+    return torch.nonzero((second[:, None] - first[first > -9]).abs() < 0.1)
+
+
+@program(lambda rows, keep: (torch.randint(1 << 62, (rows * 9,)) >> torch.randint(62, (rows * 9,)), keep))
+def digits_of_large_keys(keys, keep):
+    keys, base = keys.clamp(min=0), keep.shape[0] + 1
+    return keys // base, keys % base, keys // 1000, keys % 64
+
+
+@program(lambda rows, keep: (torch.randn(rows, 4), torch.randint(3, (rows,)), keep), grad=True)
+def centres_of_clusters(points, cluster, keep):
+    sums = points.new_zeros(3, 4).index_add(0, cluster[keep], points[keep])
+    return sums / (torch.bincount(cluster[keep], minlength=3)[:3, None] + 1)
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program(name):
     function, make_arguments, grad = PROGRAMS[name]
@@ -171,6 +193,30 @@ def test_a_program(name):
     assert_agrees(fast, function, calls[:1], grad, rtol=1e-4, atol=1e-4)
     compiled_already = torch.compiler.set_stance("fail_on_recompile")(fast)
     assert_agrees(compiled_already, function, calls[1:], grad, rtol=1e-4, atol=1e-4)
+
+
+def test_unique_of_close_repeated_and_scattered_keys():
+    def distinct(keys):
+        return keys.unique(return_inverse=True, return_counts=True)
+
+    def drawn(choices, count):
+        return torch.randint(-(1 << 62), 1 << 62, (choices,))[torch.randint(choices, (count,))]
+
+    # Multiplied by the hash function's constant, these give 0, 1, 2..., which all land in its first slot.
+    colliding = torch.arange(500) * (pow(0x9E3779B97F4A7C15, -1, 1 << 64) - (1 << 64))
+    calls = [torch.randint(-99, 9999, (5000,)), colliding.repeat(9), drawn(9, 50), drawn(2, 3000)]
+    calls += [drawn(choices, 40_000) for choices in (700, 6000, 30_000)]
+    fast = torch.compile(distinct, backend="latebind", fullgraph=True, dynamic=True)
+    assert_agrees(fast, distinct, [(keys,) for keys in calls])
+
+
+def test_searchsorted_at_every_short_length():
+    def places(edges, needles):
+        return torch.searchsorted(edges, needles), torch.searchsorted(edges, needles, right=True)
+
+    needles = torch.cat([torch.arange(-1.0, 9), torch.tensor([torch.nan])])
+    fast = torch.compile(places, backend="latebind", fullgraph=True, dynamic=True)
+    assert_agrees(fast, places, [(torch.randint(8, (n,)).sort()[0].float(), needles) for n in range(2, 20)])
 
 
 def test_batch_norm_refuses_one_row_as_eager_does():

@@ -221,3 +221,27 @@ def test_the_verifier_rejects_a_count_used_before_its_filter():
     ops.insert(-1, selection)
     with pytest.raises(InvalidProgram, match="not defined there"):
         verify(compiled.programs[0])
+
+
+def test_a_softmax_weighted_sum_divides_once():
+    assert_expected_inline(
+        ir_after("shape_reductions", lambda x: (x.softmax(1) * x).sum(1), torch.randn(3, 8)),
+        """\
+func(%x0: f32[s0, s1]):
+  %t0: f32[s0] = map sum(i1 < s1: e0 * %x0[i0, i1]) / maximum(sum(i1 < s1: e0), 1)
+      with e0 = exp(%x0[i0, i1] - max(i1 < s1: %x0[i0, i1]))
+  yield %t0
+""",
+    )
+
+
+def test_a_filter_tests_its_cheap_condition_first():
+    assert_expected_inline(
+        ir_after("shape_reductions", lambda x: torch.nonzero((x.sin() > x.cos()) & (x > 1)), torch.randn(8)),
+        """\
+func(%x0: f32[s0]):
+  %t0: i64[u0], u0 <= s0 = filter(i0 < s0) (cos(%x0[i0]) < sin(%x0[i0])) if (1 < %x0[i0]) else False
+  %t1: i64[u0, 1] = map %t0[i0]
+  yield %t1
+""",
+    )

@@ -69,14 +69,25 @@ LB_INLINE void for_owned(i64 begin, i64 end, i64 low, i64 high, RowOf row_of, Bo
 // Positions are not negative. A divisor is 0 only where the result goes unused.
 LB_INLINE i64 quotient(i64 position, i64 divisor) { return uint64_t(position) / uint64_t(greater(divisor, 1)); }
 
-LB_INLINE Vec<i64> quotient(Vec<i64> position, i64 divisor) {
-  if (__builtin_constant_p(divisor) && divisor > 0 && (divisor & (divisor - 1)) == 0)
-    return position >> __builtin_ctzll(divisor);
-  return trunc_div(position, Vec<i64>(divisor));
-}
+LB_INLINE i64 modulo(i64 position, i64 divisor) { return position - quotient(position, divisor) * divisor; }
 
-template <class V>
-LB_INLINE V modulo(V position, i64 divisor) { return position - quotient(position, divisor) * divisor; }
+namespace detail {
+// Below 2^50, (x + 0.5) / d is further from every integer than its rounding errors reach. Such numbers pass
+// between i64 and f64 as the low bits of 2^52, since AVX2 has no instruction for that.
+template <bool kRemainder>
+LB_INLINE Vec<i64> divided(Vec<i64> position, i64 divisor) {
+  if (__builtin_constant_p(divisor) && divisor > 0 && (divisor & (divisor - 1)) == 0)
+    return kRemainder ? position & (divisor - 1) : position >> __builtin_ctzll(divisor);
+  const f64 by = f64(greater(divisor, 1)), reciprocal = 1 / by;
+  if (__builtin_expect(any((position & -(i64(1) << 50)) != 0), 0))
+    return each_lane([=](i64 lane) { return kRemainder ? modulo(lane, divisor) : quotient(lane, divisor); }, position);
+  const Vec<f64> x = reinterpret<f64>(position | bits_of(0x1p52)) - 0x1p52, whole = floor((x + 0.5) * reciprocal);
+  return bits_of((kRemainder ? x - whole * by : whole) + 0x1p52) ^ bits_of(0x1p52);
+}
+}  // namespace detail
+
+LB_INLINE Vec<i64> quotient(Vec<i64> position, i64 divisor) { return detail::divided<false>(position, divisor); }
+LB_INLINE Vec<i64> modulo(Vec<i64> position, i64 divisor) { return detail::divided<true>(position, divisor); }
 
 enum class Negative { kWraps, kFails };
 

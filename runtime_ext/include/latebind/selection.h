@@ -40,6 +40,13 @@ class Selection {
     memcpy(reinterpret_cast<char*>(bits_) + (row >> 3), &bits, sizeof bits);
   }
 
+  // The next word may be another thread's, so it is touched only if a kept row lies in it.
+  LB_INLINE void mark_unaligned(i64 row, Mask keep) const {
+    const uint64_t bits = to_bits(keep);
+    bits_[row >> 6] |= bits << (row & 63);
+    if (const uint64_t rest = bits >> 1 >> (63 - (row & 63))) bits_[(row >> 6) + 1] |= rest;
+  }
+
   // Calls body(first, last, rows) for runs of [begin, end), where rows[k] is the k-th row kept.
   template <class Body>
   LB_INLINE void for_blocks(i64 begin, i64 end, Body body) const {

@@ -1,4 +1,5 @@
-// Keys that lie close together are ranked through a bitmap of their range, and others by sorting.
+// Keys that lie close together are ranked through a bitmap of their range. Others are sorted, after a hash
+// table has removed the repeats if there are many.
 #include "latebind/ranks.h"
 
 #include "latebind/loops.h"
@@ -9,6 +10,7 @@ namespace {
 
 // Up to this many words of bitmap for each key, clearing and counting it costs less than a sort.
 constexpr uint64_t kWordsPerKey = 2;
+constexpr i64 kLeastHashed = 1024;
 
 i64 rank_by_bitmap(lb_host* host, i64* ranks, const i64* keys, i64 count, i64 least, i64 words) {
   const Scratch<uint64_t> bits_memory(host, words);
@@ -45,6 +47,42 @@ i64 rank_by_sorting(lb_host* host, i64* ranks, const i64* keys, i64 count) {
   return rank + 1;
 }
 
+// Lists the distinct keys in `found`, and gives each key its place there. Returns how many there are, or -1
+// if they are more than `most` or collide too often.
+i64 number_by_hashing(lb_host* host, i64* numbers, i64* found, i64 most, const i64* keys, i64 count) {
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  i64 distinct = 0, n = 0, patience = 4 * count;
+  // The table grows with the keys found, so that few of them stay in cache.
+  for (int bits = 12; n < count; bits += 2) {
+    const i64 size = i64(1) << bits;
+    const Scratch<i32> table(host, size);
+    memset(table, -1, size * sizeof(i32));
+    const auto slot_for = [&](i64 key) LB_LAMBDA {
+      i64 slot = uint64_t(key) * kGoldenRatio >> (64 - bits);
+      for (; table[slot] >= 0 && found[table[slot]] != key; slot = (slot + 1) & (size - 1)) --patience;
+      return slot;
+    };
+    for (i64 number = 0; number < distinct; ++number) table[slot_for(found[number])] = i32(number);
+    for (; n < count && distinct < size / 4; ++n) {
+      i32& number = table[slot_for(keys[n])];
+      if (patience < 0 || (number < 0 && distinct == most)) return -1;
+      if (number < 0) found[number = i32(distinct++)] = keys[n];
+      numbers[n] = number;
+    }
+  }
+  return distinct;
+}
+
+i64 rank_sparse_keys(lb_host* host, i64* ranks, const i64* keys, i64 count) {
+  const i64 most = lesser(count / 4, INT32_MAX);
+  const Scratch<i64> found(host, most), ranks_of_found(host, most);
+  const i64 distinct = count < kLeastHashed ? -1 : number_by_hashing(host, ranks, found, most, keys, count);
+  if (distinct < 0) return rank_by_sorting(host, ranks, keys, count);
+  rank_by_sorting(host, ranks_of_found, found, distinct);
+  for (i64 n = 0; n < count; ++n) ranks[n] = ranks_of_found[ranks[n]];
+  return distinct;
+}
+
 }  // namespace
 
 void dense_ranks(lb_host* host, i64* ranks, i64* distinct, const i64* keys, i64 count) {
@@ -55,7 +93,7 @@ void dense_ranks(lb_host* host, i64* ranks, i64* distinct, const i64* keys, i64 
   const uint64_t words = uint64_t(greatest - least) / 64 + 1;
   const bool is_dense = words <= kWordsPerKey * count && count <= UINT32_MAX;
   *distinct = is_dense ? rank_by_bitmap(host, ranks, keys, count, least, words)
-                       : rank_by_sorting(host, ranks, keys, count);
+                       : rank_sparse_keys(host, ranks, keys, count);
 }
 
 }  // namespace lb
