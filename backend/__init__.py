@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from latebind import _torch_release  # noqa: F401 (refuses a release that lacks the private names below)
 from latebind._torch_private import lazy_namespace
 
 if TYPE_CHECKING:

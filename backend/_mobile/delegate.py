@@ -8,8 +8,6 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
-
 from latebind import runtime_ext
 from latebind._package import machines
 from latebind._package.container import Json
@@ -61,8 +59,7 @@ class Model:
         texts = [path.read_text(encoding="utf-8") for path in self._kernel_files]
         self.id = cache.key_of(source, json.dumps(self._interface))[:16]
         self.draws = any('"lb_lend_generator"' in text for text in texts)
-        has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        self.level = "x86-64-v3" if machine.architecture == "x86_64" and has_avx2 else machine.levels[0]
+        self.level = machine.usual_level
         found = (match[1] or match[2] for text in texts for match in _XNNPACK_FUNCTION.finditer(text))
         self._functions = sorted({f"xnn_{name}" for name in found})
 

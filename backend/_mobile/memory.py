@@ -10,6 +10,7 @@ import torch
 
 from latebind._export.flatten import Dimension, FlatProgram, UserInput
 from latebind._mobile.bounds import Bounds, Range
+from latebind._mobile.pte import LARGEST_SIZE
 from latebind._package.container import Json
 from latebind.lowering import ir
 from latebind.lowering.errors import CompileError
@@ -21,14 +22,13 @@ Capacity: TypeAlias = int | Mapping[Any, int] | None
 
 _DEFAULT_BYTES = 16 << 20
 _MOST_PROVEN_BYTES = 256 << 20
-_LARGEST_SIZE = 2**31 - 1  # ExecuTorch keeps sizes in 32 bits.
 _ALIGNMENT = 64
 
 
 def require_maxima(flat: FlatProgram) -> None:
     """The parts of a jagged argument are exempt, since `dynamic_shapes` cannot describe them."""
     unbounded = [
-        (each.name, dim, getattr(flat, "dim_names", {}).get(size.name))
+        (each.name, dim, flat.dim_names.get(size.name))
         for each in flat.inputs
         if isinstance(each, UserInput) and each.part == "tensor"
         for dim, size in enumerate(each.shape)
@@ -62,7 +62,7 @@ def input_sizes(signature: Json) -> list[list[int]]:
     """The largest sizes of each input. They cost no memory, since the delegate reads the caller's."""
     listed = []
     for each in signature["inputs"]:
-        largest = [int(min(_range(signature, extent)[1], _LARGEST_SIZE)) for extent in each["shape"]]
+        largest = [int(min(_range(signature, extent)[1], LARGEST_SIZE)) for extent in each["shape"]]
         varying = [dim for dim, extent in enumerate(each["shape"]) if not isinstance(extent, int)]
         while varying and math.prod(largest) > 2**56:  # ExecuTorch refuses a size in bytes that overflows.
             largest[max(varying, key=largest.__getitem__)] //= 2
@@ -106,8 +106,8 @@ def _checked(capacity: Capacity, outputs: Sequence[Json]) -> Mapping[Any, int]:
         if name is not None and name not in names:
             varying = ", ".join(map(repr, names)) or "none"
             raise ValueError(f"capacity names {name!r}, but the outputs whose size varies are: {varying}")
-        if type(rows) is not int or not 1 <= rows <= _LARGEST_SIZE:
-            raise ValueError(f"a capacity must be an integer from 1 to {_LARGEST_SIZE}, but got {rows!r}")
+        if type(rows) is not int or not 1 <= rows <= LARGEST_SIZE:
+            raise ValueError(f"a capacity must be an integer from 1 to {LARGEST_SIZE}, but got {rows!r}")
     return capacities
 
 
@@ -131,7 +131,7 @@ def _room(described: Json, largest: Sequence[float], own: int | None, default: i
         math.prod(size for size in shape if size is not None) * getattr(torch, described["dtype"]).itemsize
     )
     proven = math.prod(largest[dim] for dim in varying) if all(largest[dim] for dim in varying) else 0
-    is_bounded = max(largest, default=0) <= _LARGEST_SIZE
+    is_bounded = max(largest, default=0) <= LARGEST_SIZE
     if not varying or (
         is_bounded and (proven * row_bytes <= _MOST_PROVEN_BYTES if own is None else proven <= own)
     ):

@@ -12,6 +12,7 @@ from latebind._package import container
 from latebind._package.container import PackageError
 
 PAYLOAD_VERSION = 1
+LARGEST_SIZE = 2**31 - 1  # ExecuTorch keeps sizes in 32 bits, and its Python binding cuts larger ones.
 # The flatbuffer's root and magic. Then the extended header: its magic and size, the flatbuffer's size,
 # and the segments' place and size.
 _PREFIX, _EXTENDED = struct.Struct("<I4s"), struct.Struct("<4sIQQQ")

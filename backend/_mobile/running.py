@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from latebind._mobile import pte
+from latebind._mobile.pte import LARGEST_SIZE
 from latebind._package import checks, native
 
 _CPU = torch.device("cpu")
-_LARGEST_SIZE = 2**31 - 1  # The binding cuts sizes to 32 bits.
 # Beyond this many elements, `clone` wakes PyTorch's threads, which then compete with ExecuTorch's.
 _MOST_CLONED = 32768
 # By `lb_status`.
@@ -88,7 +88,7 @@ class Method:
                 and x.layout is torch.strided
                 and not (x.is_nested or x.is_neg() or x.is_conj())
                 and x.is_contiguous()
-                and 0 < x.numel() <= _LARGEST_SIZE
+                and 0 < x.numel() <= LARGEST_SIZE
             ):
                 return False
         return True
@@ -141,8 +141,8 @@ class Method:
 def _plain(value: Any, name: str) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=torch.int64, device=_CPU)
-    if max(value.shape, default=0) > _LARGEST_SIZE:
-        raise checks.refusal(name, f"sizes of at most {_LARGEST_SIZE}", list(value.shape))
+    if max(value.shape, default=0) > LARGEST_SIZE:
+        raise checks.refusal(name, f"sizes of at most {LARGEST_SIZE}", list(value.shape))
     return value.detach().as_subclass(torch.Tensor).contiguous()
 
 

@@ -39,7 +39,7 @@ class Builder:
         bundled = _xnnpack(machine) if _uses_xnnpack(program, machine.architecture) else {}
         with ThreadPoolExecutor(len(machine.levels) + 1) as pool:
             code = {
-                level: pool.submit(machine.toolchain(level).shared_library, source)
+                level: pool.submit(machine.package_toolchain(level).shared_library, source)
                 for level in machine.levels
             }
             host = pool.submit(

@@ -18,7 +18,7 @@ from latebind._package import checks
 from latebind._package.container import Container, Json, reading
 from latebind._package.convention import Convention
 from latebind._package.files import read
-from latebind._package.native import open_library
+from latebind._package.native import architecture_of, open_library
 from latebind._torch_private.allocation import empty_strided_cpu
 from latebind._windows import window
 from latebind.runtime_ext import libraries
@@ -92,6 +92,9 @@ def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
     _check_architecture(file)
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise RuntimeError("it needs Python's stable ABI, which a free-threaded build does not have")
+    for each in (*file.manifest["code"], *file.manifest["libraries"]):  # An older file's host does not check.
+        if architecture_of(file.blob(each["data"])) is None:
+            raise RuntimeError("its manifest is malformed (a library is truncated)")
     helpers = {
         "dtypes": tuple(getattr(torch, name) for name in _DTYPES.split()),
         "allocate": empty_strided_cpu,

@@ -15,6 +15,8 @@ import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch.backends.cpu import get_cpu_capability
+
 from latebind import runtime_ext
 from latebind._package.container import replacing
 from latebind._package.native import architecture_of
@@ -26,8 +28,7 @@ from latebind.runtime_ext import libraries
 TARGETS = ("cpu", "aarch64")
 # XNNPACK's library comes after those that it links to.
 EXECUTORCH_LIBRARIES = ("libexecutorch.so", "libexecutorch_threadpool.so", "libexecutorch_backend_xnnpack.so")
-# Lowest first. The hosts are built for the lowest, since they do the choosing.
-_LEVELS = {"x86_64": ("x86-64", "x86-64-v3", "x86-64-v4"), "aarch64": ("armv8-a",)}
+_ARCHITECTURES = ("x86_64", "aarch64")
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,30 @@ class Machine:
 
     @property
     def levels(self) -> tuple[str, ...]:
-        return _LEVELS[self.architecture]
+        """Each costs a compilation, so AVX-512 is left to the machines that can try it, unless asked for."""
+        if self.architecture != "x86_64":
+            return ("armv8-a",)
+        is_wanted = get_cpu_capability() == "AVX512" or os.environ.get("LATEBIND_CPU_LEVEL") == "x86-64-v4"
+        return ("x86-64", "x86-64-v3", "x86-64-v4")[: 2 + is_wanted]
+
+    @property
+    def usual_level(self) -> str:
+        """For a library that holds one level: the highest that has been tested and that runs here."""
+        has_avx2 = self.architecture == "x86_64" and get_cpu_capability() in ("AVX2", "AVX512")
+        return self.levels[has_avx2]
 
     def toolchain(self, level: str | None = None) -> Toolchain:
+        """By default for the lowest level, as the hosts are, since they do the choosing."""
         return self.compiler.portable(level or self.levels[0])
+
+    def package_toolchain(self, level: str) -> Toolchain:
+        """Few processors still lack AVX2, so their code is optimised less, and compiles a third sooner."""
+        toolchain = self.toolchain(level)
+        return replace(toolchain, command=(*toolchain.command, "-O1")) if level == "x86-64" else toolchain
 
     def python_toolchain(self) -> Toolchain:
         """Debian keeps a `pyconfig.h` for each architecture. Ours agree in all that the stable ABI uses."""
-        toolchain, headers = self.toolchain(), Path(sysconfig.get_path("include"))
+        toolchain, headers = self.package_toolchain(self.levels[0]), Path(sysconfig.get_path("include"))
         own = headers.parent / str(sysconfig.get_config_var("MULTIARCH")) / headers.name / "pyconfig.h"
         if not self.is_foreign or not own.is_file():
             return toolchain
@@ -65,8 +82,8 @@ class Machine:
 
 
 def for_target(target: str) -> Machine:
-    if sys.platform != "linux" or platform.machine() not in _LEVELS:
-        raise CompileError(f"latebind builds packages on Linux for {' and '.join(_LEVELS)}, but not here.")
+    if sys.platform != "linux" or platform.machine() not in _ARCHITECTURES:
+        raise CompileError("latebind builds packages on Linux for x86_64 and aarch64, but not here.")
     native = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
     if target in ("cpu", platform.machine()):
         return Machine(platform.machine(), native)

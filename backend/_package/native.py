@@ -26,7 +26,7 @@ def open_library(code: bytes, name: str, kind: type[ctypes.CDLL] = ctypes.CDLL) 
             raise OSError(str(error).replace(path, name)) from None
 
 
-def architecture_of(code: bytes) -> str | None:
+def architecture_of(code: bytes | memoryview) -> str | None:
     """None unless it is a whole library. Loading a truncated one would end the process."""
     if len(code) < _HEADER.size:
         return None

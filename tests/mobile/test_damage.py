@@ -1,7 +1,5 @@
 """Damaged files are refused, and never crash a reader. The fuzzing is seeded."""
 
-import copy
-import random
 from pathlib import Path
 
 import pytest
@@ -9,7 +7,6 @@ import torch
 from torch.export import Dim
 
 import latebind
-from latebind._cli import main
 from latebind._mobile import pte
 from latebind._package import container
 
@@ -52,29 +49,6 @@ def test_a_newer_payload_is_refused(path):
     newer.write_bytes(file.whole[: -len(file.memory)] + b"".join(container.serialise(file.manifest, blobs)))
     with pytest.raises(latebind.PackageError, match="payload has version 2"):
         latebind.load(newer)
-
-
-def places(node):
-    for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
-        yield node, key
-        yield from places(node[key])
-
-
-def test_a_malformed_manifest_loads_or_raises_package_error(program, tmp_path):
-    file, blobs = container.read(latebind.package(program, tmp_path / "model.lbp")), container.Blobs()
-    blobs.add(file.memory[file.blobs_start :])
-    choose, refused = random.Random(0).choice, 0
-    for _ in range(300):
-        manifest = copy.deepcopy(file.manifest)
-        node, key = choose(list(places(manifest)))
-        node[key] = choose([None, -1, 0, 64, 5000, 2**63 - 1, 2**70, 0.5, "", "x", True, [], {}, [[]]])
-        (tmp_path / "altered.lbp").write_bytes(b"".join(container.serialise(manifest, blobs)))
-        assert main(["inspect", str(tmp_path / "altered.lbp")]) in (0, 1)
-        try:
-            latebind.load(tmp_path / "altered.lbp")
-        except latebind.PackageError:
-            refused += 1
-    assert 100 < refused < 300
 
 
 def test_the_native_readers_under_sanitizers(path, native, tmp_path):

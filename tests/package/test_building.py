@@ -1,9 +1,12 @@
-"""What `latebind.package` refuses."""
+"""What `latebind.package` builds, and what it refuses."""
+
+import platform
 
 import pytest
 import torch
 
 import latebind
+from latebind._package import container
 
 
 def test_every_operator_without_native_code_is_listed_with_its_line(tmp_path):
@@ -33,3 +36,14 @@ def test_a_dtype_that_cannot_cross_the_boundary_is_named(tmp_path):
     program = latebind.export(lambda codes: codes, (torch.ones(3, dtype=torch.uint16),))
     with pytest.raises(latebind.CompileError, match="'codes', which has dtype uint16"):
         latebind.package(program, tmp_path / "model.lbp")
+
+
+if platform.machine() == "x86_64":
+
+    def test_avx512_code_can_be_asked_for_on_any_machine(tmp_path, monkeypatch):
+        monkeypatch.setenv("LATEBIND_CPU_LEVEL", "x86-64-v4")
+        x = torch.randn(100)
+        path = latebind.package(latebind.export(lambda x: x[x > 0].exp(), (x,)), tmp_path / "model.lbp")
+        levels = [each["level"] for each in container.read(path).manifest["code"]]
+        assert levels == ["x86-64", "x86-64-v3", "x86-64-v4"]
+        torch.testing.assert_close(latebind.load(path)(x), x[x > 0].exp())
