@@ -444,6 +444,13 @@ def _rearranged(w, ids):
 FIXED_SIZES = [
     lambda x, table: [torch.cdist(x, table[:3], p) for p in (0, 1, 2, 3, math.inf)],
     lambda x: [F.pdist(x, p) for p in (0, 1, 2, 3, math.inf)],
+    lambda table, picks: F.ctc_loss(
+        table.view(10, 4, 5).log_softmax(2),
+        picks[:4] % 4 + 1,
+        [10, 7, 1, 0],
+        [3, 2, 3, 0],
+        zero_infinity=True,
+    ),
     lambda signal: F.interpolate(signal, scale_factor=2, mode="linear", align_corners=True),
     lambda kernel: F.interpolate(kernel, (2, 5), mode="bicubic", antialias=True),
     lambda kernel, grid: F.grid_sample(kernel, grid[:4, ..., :2], "bicubic", "border", False),

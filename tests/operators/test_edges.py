@@ -86,3 +86,17 @@ def test_views_of_complex_values_share_memory_as_in_eager(compiled):
         results[3].sub_(5)
         outcomes.append([results, [result.stride() for result in results]])
     torch.testing.assert_close(*outcomes)
+
+
+def test_ctc_loss_takes_its_lengths_from_data():
+    def function(logits, labels, durations):
+        given = labels > 0
+        return F.ctc_loss(logits.log_softmax(2), labels[given], durations, given.sum(1), reduction="none")
+
+    logits, fast = torch.randn(6, 3, 5), Interpreted(function)
+    labels = [[[1, 1, 2, 0], [4, 0, 0, 0], [3, 2, 3, 4]], [[0] * 4] * 3, [[2, 0, 0, 0], [0] * 4, [0] * 4]]
+    # The third is too short for the first labels, and the last two are out of range.
+    durations = [[6, 3, 5], [6, 1, 4], [3, 1, 4], [7, 3, 5], [6, -1, 5]]
+    calls = [(logits, torch.tensor(each), torch.tensor(times)) for each in labels for times in durations]
+    assert_agrees(fast, function, calls, grad=True)
+    assert not fast.fallbacks
