@@ -61,14 +61,21 @@ class Dynamic:
     def ours(self, sample, may_compile=True):
         def run(tensors):
             stance = torch.compiler.set_stance("default" if may_compile else "eager_on_recompile")
-            with stance, torch._dynamo.config.patch(recompile_limit=9999, accumulated_recompile_limit=9999):
+            with stance, _settings(sample):
                 return sample.call(self.compiled, tensors)
 
         return run
 
     def pytorchs(self, sample):
         """The same tracing with nothing of latebind."""
-        return functools.partial(sample.call, _compile(self.op, "aot_eager"))
+        return _settings(sample)(functools.partial(sample.call, _compile(self.op, "aot_eager")))
+
+
+def _settings(sample):
+    """Python numbers among the arguments are symbols too, except in float32, to save time."""
+    are_constant = sample.dtype == "float32"
+    limits = {"recompile_limit": 9999, "accumulated_recompile_limit": 9999}
+    return torch._dynamo.config.patch(specialize_int=are_constant, specialize_float=are_constant, **limits)
 
 
 def _compile(op, backend):
