@@ -113,7 +113,7 @@ class HostWriter:
         storage = storage_of(item)
         first = storage.first
         is_whole = item.offset == 0 and _form(item) == _form(first)
-        offset = -1 if is_whole and storage not in self.reshaped else self.number(item.offset)
+        offset = "Memory::kWhole" if is_whole and storage not in self.reshaped else self.number(item.offset)
         arguments = [
             self.slot(storage),
             self.pointer(item),

@@ -100,3 +100,19 @@ def test_ctc_loss_takes_its_lengths_from_data():
     calls = [(logits, torch.tensor(each), torch.tensor(times)) for each in labels for times in durations]
     assert_agrees(fast, function, calls, grad=True)
     assert not fast.fallbacks
+
+
+def test_a_view_may_start_before_its_input(compiled):
+    def function(x):
+        return x.as_strided((2, 2), (1, 2), 1), x.as_strided((3,), (2,), 0) + 1
+
+    x = torch.arange(20.0)[5:15]
+    torch.testing.assert_close(compiled(function)(x), function(x))
+
+
+def test_batch_norm_updates_its_statistics_at_any_size():
+    def function(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    calls = [(torch.randn(n, 2, 5, n + 1), torch.randn(2), torch.rand(2)) for n in (3, 6)]
+    assert_agrees(Interpreted(function), function, calls)

@@ -118,12 +118,15 @@ class Memory {
     for (size_t n = 0; n < from.size(); ++n) slots_[to.begin()[n]] = moving[n];
   }
 
-  // Describes a tensor in a slot to the host. A negative offset means the slot's own tensor.
+  // In place of an offset: the slot's own tensor. A view that starts before it has a negative one.
+  static constexpr i64 kWhole = INT64_MIN;
+
+  // Describes a tensor in a slot to the host.
   __attribute__((noinline)) void describe(lb_value& value, int slot, const void* data, lb_dtype dtype,
                                           Sizes sizes, Sizes strides, i64 offset) const {
     set_layout(value, dtype, sizes, strides);
     value.data = const_cast<void*>(data), value.owner = slots_[slot].owner;
-    value.is_whole = offset < 0, value.offset = greater(offset, 0);
+    value.is_whole = offset == kWhole, value.offset = value.is_whole ? 0 : offset;
   }
 
  private:
