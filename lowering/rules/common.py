@@ -14,6 +14,13 @@ from latebind.lowering.sizes import Size, SizeLike
 from latebind.lowering.values import Value
 
 T = TypeVar("T")
+# The IR's combination for each name that ATen gives a reduction.
+COMBINES = {
+    **dict.fromkeys(("add", "sum", "mean"), "add"),
+    **dict.fromkeys(("multiply", "prod"), "mul"),
+    "amax": "maximum",
+    "amin": "minimum",
+}
 
 
 def axis(dim: int, rank: int) -> int:

@@ -14,6 +14,7 @@ from latebind.lowering.errors import Unsupported
 from latebind.lowering.expr import Expr, ExprLike
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.common import (
+    COMBINES,
     at_least_1d,
     axis,
     broadcast_element,
@@ -179,14 +180,6 @@ def gather(b: Builder, x: Value, dim: int, positions: Value, *_: Any) -> Value:
     return reshape(b, picked, positions.shape)
 
 
-_COMBINES = {
-    **dict.fromkeys(("add", "sum", "mean"), "add"),
-    **dict.fromkeys(("multiply", "prod"), "mul"),
-    "amax": "maximum",
-    "amin": "minimum",
-}
-
-
 def _scatter_along(
     b: Builder,
     x: Value,
@@ -205,7 +198,7 @@ def _scatter_along(
             base, domain, lambda i: (replaced(i, dim, position(i, rows.shape[dim])), value(i)), combine
         )
 
-    combine = _COMBINES[reduction] if reduction else None
+    combine = COMBINES[reduction] if reduction else None
     if combine and not include_self:
         rows = into(rows, lambda _: dtypes.identity(combine, x.dtype), None)
     result = into(rows, update, combine)

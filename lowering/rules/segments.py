@@ -10,11 +10,9 @@ from latebind.lowering import dtypes, scalar
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import check_allocatable, converted
+from latebind.lowering.rules.common import COMBINES, check_allocatable, converted
 from latebind.lowering.sizes import Size, SizeLike
 from latebind.lowering.values import Value
-
-_COMBINES = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 
 def checked_offsets(b: Builder, offsets: Value, total: Size) -> Value:
@@ -40,7 +38,7 @@ def _segment_count(b: Builder, offsets: Value) -> Size:
 
 @lowers("latebind::segment_reduce")
 def segment_reduce(b: Builder, values: Value, offsets: Value, op: str) -> Value:
-    total, combine = values.shape[0], _COMBINES[op]
+    total, combine = values.shape[0], COMBINES[op]
     bounds = checked_offsets(b, offsets, total)
 
     def element(i: Indices) -> Expr:
