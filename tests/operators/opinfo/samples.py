@@ -97,7 +97,7 @@ def samples_of(op, dtype):
     differentiable = op.supports_autograd and DTYPES[dtype] in op.supported_backward_dtypes("cpu")
     torch.default_generator.manual_seed(0)
     random.seed(0)
-    every = op.sample_inputs("cpu", DTYPES[dtype], requires_grad=differentiable, set_seed=False)
+    every = op.sample_inputs_func(op, "cpu", DTYPES[dtype], differentiable)
     samples = [Sample(op, dtype, number, given) for number, given in enumerate(every)]
     random.Random(f"{op.full_name} {dtype}").shuffle(samples)
     return sorted(samples, key=lambda sample: sample.is_trivial)
