@@ -56,7 +56,7 @@ def work(options, journal, done, again, ops, running):
         running.value = b""
         print(f"{time.process_time():6.0f} s  {op.full_name}", file=sys.stderr, flush=True)
         for dtype in options.dtypes:
-            samples = samples_of(op, dtype)
+            samples = samples_of(op, dtype, op.supports_autograd and not options.no_gradients)
             wanted = {x.key for x in samples[: options.cap]} | again
             pending = sorted((x for x in samples if x.key not in done), key=lambda x: x.key not in wanted)
             if compilations := sum(x.key in wanted for x in pending):
@@ -93,6 +93,7 @@ def main():
     parser.add_argument("--cap", type=int, help="the most compilations for each operator and dtype")
     parser.add_argument("--choose", type=int, help="run only this many operators, the same ones each time")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--no-gradients", action="store_true", help="which halves the time")
     parser.add_argument("--journal", type=Path, default=Path("build/opinfo.jsonl"))
     parser.add_argument("--again", nargs="+", choices=OUTCOMES, default=[], help="outcomes to run again")
     options = parser.parse_args()

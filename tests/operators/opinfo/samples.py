@@ -90,11 +90,11 @@ def _ramp(like):
     return (torch.arange(like.numel()) % 5 - 1.5).view(like.shape).to(like.dtype)
 
 
-def samples_of(op, dtype):
+def samples_of(op, dtype, with_gradients):
     """In a seeded order, so that a larger cap extends a smaller one. Empty and 0-d inputs come last."""
     if not op.supports_dtype(DTYPES[dtype], "cpu"):
         return []
-    differentiable = op.supports_autograd and DTYPES[dtype] in op.supported_backward_dtypes("cpu")
+    differentiable = with_gradients and DTYPES[dtype] in op.supported_backward_dtypes("cpu")
     torch.default_generator.manual_seed(0)
     random.seed(0)
     every = op.sample_inputs_func(op, "cpu", DTYPES[dtype], differentiable)
