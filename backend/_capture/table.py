@@ -106,7 +106,7 @@ def shape_rule(*operators: OpOverload | str, when: Condition = late) -> Callable
 
 
 def replaces(target: Function | str) -> Callable[[F], F]:
-    """A dotted name is for Dynamo alone, which cannot convert that function as export does."""
+    """A dotted name stands for a function of a library that may not be loaded yet."""
 
     def register(function: F) -> F:
         REPLACEMENTS[target] = function

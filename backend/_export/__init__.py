@@ -1,6 +1,6 @@
 """`latebind.export`: traces a model, with its Python control flow, into an ExportedProgram.
 
-Entry: api, inputs, tracing, answers, outputs, assembly.
+Entry: api, inputs, tracing, first_call, answers, outputs, assembly.
 Recording calls as nodes: mode, recorder, graphs, memory, arithmetic, cleanup.
 Converting a function's source: sources, syntax, naming, rewriting, conversion, redirection.
 What converted code calls: runtime, frames, variables, callers, substitutes, sequences.

@@ -76,7 +76,7 @@ def forgotten_attributes(model: Heap) -> list[str]:
 def _is_forgotten(old: Any, new: Any) -> bool:
     if type(old) in (int, float):
         return isinstance(new, (Tensor, *SYMBOLIC)) or new != old
-    return old is None and isinstance(new, Tensor)
+    return old is None and isinstance(new, (Tensor, *SYMBOLIC))
 
 
 def _entries(contents: Contents) -> dict[Any, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -54,8 +55,14 @@ def reentrant() -> Iterator[None]:
         _running.reset(token)
 
 
+def _loaded(dotted_name: str) -> Any:
+    module, _, name = dotted_name.rpartition(".")
+    return getattr(sys.modules.get(module), name, None)
+
+
 @contextlib.contextmanager
 def redirected(replacements: Mapping[Function | str, Function]) -> Iterator[None]:
+    replacements = {_loaded(each) if isinstance(each, str) else each: x for each, x in replacements.items()}
     originals = {each: each.__code__ for each in replacements if isinstance(each, types.FunctionType)}
     try:
         for function in originals:

@@ -20,6 +20,7 @@ from latebind._export import interruptions, outputs, structured
 from latebind._export.answers import Answers
 from latebind._export.assembly import Convention, Held, assemble
 from latebind._export.conversion import Conversions
+from latebind._export.first_call import FirstCall
 from latebind._export.heap import Heap
 from latebind._export.inputs import Inputs, Leaf
 from latebind._export.interruptions import (
@@ -50,13 +51,16 @@ def trace(
     model: Callable[..., Any], leaves: Sequence[Leaf], held: Sequence[Held], convention: Convention
 ) -> tuple[ExportedProgram, Answers]:
     hooks.install()
-    conversions = Conversions()
+    conversions, first_call = Conversions(), FirstCall(model, convention.example)
     replacements = {**REPLACEMENTS, torch.cond: structured.cond, torch.while_loop: structured.while_loop}
     with _LOCK, redirected(replacements):
         while True:
+            first_call.run([each.tensor for each in held])
             try:
                 with conversions.installed():
-                    answers, out_spec = _attempt(model, leaves, held, convention, conversions.keeps_apart)
+                    answers, out_spec = _attempt(
+                        model, leaves, held, convention, first_call, conversions.keeps_apart
+                    )
             except _Incomplete as incomplete:
                 conversions.add(incomplete.requests)
             except Refusal as refusal:
@@ -82,6 +86,7 @@ def _attempt(
     leaves: Sequence[Leaf],
     held: Sequence[Held],
     convention: Convention,
+    first_call: FirstCall,
     keeps_apart: bool,
 ) -> tuple[Answers, Any]:
     recorder, heap, raised = Recorder(keeps_apart), Heap([model]), list[Interruption]()
@@ -89,6 +94,7 @@ def _attempt(
     answers = Answers(inputs)
     with contextlib.ExitStack() as stack:
         stack.callback(heap.restore)
+        first_call.preset()
         for context in (
             _setting(active, recorder),
             _setting(interruptions.raised, raised),
@@ -117,7 +123,8 @@ def _attempt(
                 if is_deliberate(error):
                     raise
                 raise _failure(error) from error
-        if requests := [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]:
+        requests = [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
+        if first_call.review(heap) or requests:
             raise _Incomplete(requests)
         if raised:
             raise raised[-1]

@@ -9,6 +9,11 @@ import torchvision
 from capture.harness import Compiled, check
 from torch.utils._sympy.functions import IntTrueDiv
 
+from latebind._options import Options
+from latebind._pipeline import compile_aten_graph
+from latebind._registration import compile_afresh
+from support import assert_agrees
+
 
 def resized(image):
     height, width = image.shape[-2:]
@@ -52,7 +57,7 @@ def boxes(count):
     return torch.cat([corners, corners + torch.rand(count, 2) * 20], 1)
 
 
-def test_batched_nms_is_one_graph_for_few_boxes_and_for_many():
+def test_batched_nms_compiles_for_few_boxes_and_for_many():
     def detections(boxes, scores, labels):
         confident = scores > 0
         return torchvision.ops.batched_nms(boxes[confident], scores[confident], labels[confident], 0.3)
@@ -62,7 +67,9 @@ def test_batched_nms_is_one_graph_for_few_boxes_and_for_many():
         scores[kept:] = 0
         return boxes(1100), scores, torch.randint(5, (1100,))
 
-    check(detections, [call(kept) for kept in (40, 0, 1, 1000, 1001)])
+    calls = [call(kept) for kept in (40, 0, 1, 1000, 1001)]
+    compiled = compile_afresh(detections, Options(fallback="error"), compile_aten_graph)
+    assert_agrees(compiled, detections, calls)
 
 
 @pytest.mark.parametrize("pool", ["roi_align", "roi_pool"])

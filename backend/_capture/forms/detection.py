@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from latebind._capture.operators import suppression
 from latebind._capture.table import dense, form, replaces
 
 
@@ -26,30 +26,12 @@ def pool_regions(op: Any, input: Tensor, rois: Tensor, spatial_scale: Any, *sett
 
 @replaces("torchvision.ops.boxes.batched_nms")
 def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """torchvision chooses a method by the number of boxes. They round differently, so we choose alike."""
+    if boxes.dtype not in (torch.float32, torch.float64) or (boxes.dim(), scores.dim(), idxs.dim()) != (
+        2,
+        1,
+        1,
+    ):
+        import torchvision
 
-    def all_at_once(boxes: Tensor, scores: Tensor, groups: Tensor) -> Tensor:
-        largest = torch.cat([boxes.flatten(), boxes.new_full((1,), -torch.inf)]).max()
-        moved_apart = boxes + (groups.to(boxes) * (largest + 1))[:, None]
-        return torch.ops.torchvision.nms(moved_apart, scores, iou_threshold)
-
-    def group_by_group(boxes: Tensor, scores: Tensor, groups: Tensor) -> Tensor:
-        names = torch.unique(groups)
-
-        def step(done: Tensor, is_kept: Tensor) -> tuple[Tensor, Tensor]:
-            members = (groups == names.index_select(0, done[None])).nonzero()[:, 0]
-            survivors = torch.ops.torchvision.nms(boxes[members], scores[members], iou_threshold)
-            return done + 1, is_kept.index_fill(0, members[survivors], True)
-
-        start = (torch.zeros((), dtype=torch.int64, device=scores.device), torch.zeros_like(scores).bool())
-        _, is_kept = torch.while_loop(lambda done, _: done < names.shape[0], step, start)
-        kept = is_kept.nonzero()[:, 0]
-        return kept[scores[kept].argsort(descending=True, stable=True)]
-
-    operands = (boxes.detach(), scores.detach(), idxs.detach())
-    few = 4000 if boxes.device.type == "cpu" else 100_000
-    if statically_known_true(boxes.numel() <= few):
-        return all_at_once(*operands)
-    if statically_known_true(boxes.numel() > few):
-        return group_by_group(*operands)
-    return torch.cond(boxes.numel() <= few, all_at_once, group_by_group, operands)
+        return torchvision.ops.batched_nms(boxes, scores, idxs, iou_threshold)
+    return suppression.batched_nms(boxes.detach(), scores.detach(), idxs.detach(), iou_threshold)
