@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -66,4 +67,7 @@ def compile_through_aten(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
-    return direct or wrapped
+    # Under DistributedDataParallel, this tells Dynamo to make the first call, which AOTAutograd answers
+    # with fake tensors.
+    counters["aot_autograd"]["total"] += 1
+    return wrapped if TracingContext.get().fakify_first_call else direct or wrapped

@@ -52,7 +52,9 @@ def install(backend_type: type, refusal: Callable[[UnansweredQuestion, str], Exc
 def _innermost(compiler: object) -> object:
     while inner := getattr(compiler, "_torchdynamo_orig_backend", getattr(compiler, "compiler_fn", None)):
         compiler = inner
-    return compiler
+    # Under DistributedDataParallel it is a method of DDPOptimizer, which cuts the graph at each bucket.
+    behind = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None)
+    return compiler if behind is None else _innermost(behind)
 
 
 def _question_behind(error: BaseException | None) -> UnansweredQuestion | None:
