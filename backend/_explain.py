@@ -129,7 +129,8 @@ def _kernels(graph: CompiledGraph) -> Iterator[Item]:
     for op in ir.all_ops(graph.program.body):
         if isinstance(op, ir.Call):
             shape = ", ".join(map(sizes.to_text, op.result.shape))
-            yield _item(op.routine, f"library routine, giving [{shape}]", op.location)
+            kind = "int8 " if op.result.dtype == torch.int8 else ""
+            yield _item(op.routine, f"library routine, giving {kind}[{shape}]", op.location)
         elif op in graph.kernel_names:
             yield _item(graph.kernel_names[op], _loops(op), op.location)
 

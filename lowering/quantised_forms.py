@@ -149,7 +149,10 @@ class Definitions:
             case other:
                 integer, zero = operands(other, "sub", _ZERO)
         integer = unconverted(integer)
-        zero = unconverted(zero)
+        while zero.dtype.is_floating_point and isinstance(zero := self.expanded(zero, count), Convert):
+            if zero.target not in _EXACT:
+                return None
+            zero = zero.operand
         if not (isinstance(integer, Load) and integer.value.dtype in BYTES):
             return None
         if zero.dtype.is_floating_point and not (isinstance(zero, Const) and zero.value in range(-255, 256)):

@@ -53,7 +53,7 @@ def _readers(program: ir.Program) -> Readers:
 
 
 def _stay_in_integers(op: ir.Map, definitions: Definitions) -> None:
-    """Quantising is monotonic, so it passes through views, clamps and max pooling, and undoes dequantising."""
+    """Quantising is monotonic, so it passes through clamps and max pooling, and undoes dequantising."""
     target, count = quantised(op.bodies[0]), op.result.numel
     if target is None:
         return

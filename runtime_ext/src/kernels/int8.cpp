@@ -59,7 +59,6 @@ struct Layer {
   i64 inputs() const { return weight.size[1] * geometry.groups; }
   i64 outputs() const { return weight.size[0]; }
   i64 terms() const { return weight.size[1] * weight.size[2] * weight.size[3]; }
-  bool stays_in_integers() const { return gives_int8 && geometry.groups > 1 && weight.size[1] == 1; }
   i64 out_bytes() const { return gives_int8 ? sizeof(i8) : sizeof(f32); }
   char* out_at(i64 element) const { return static_cast<char*>(out) + element * out_bytes(); }
   bool varies_by_sample() const { return of_input.scale.array || of_input.zero.array; }
@@ -82,12 +81,19 @@ struct Layer {
     for (i64 channel = 0; channel < outputs(); ++channel) {
       if (of_weight.zero[channel] || !is_usable_scale(of_weight.scale[channel])) return false;
       if (!__builtin_isfinite(shift(channel))) return false;
-      // XNNPACK adds the bias to the sums, in int32. Rounding it must not move the result by half a step.
-      const f64 room = INT32_MAX - 255.0 * 128 * terms(), step = unit(0, channel);
-      const bool fits = step * output.inverse_scale < 1 && __builtin_fabs(shift(channel)) < room * step;
-      if (stays_in_integers() && !fits) return false;
     }
-    return output.low < output.high && (!stays_in_integers() || is_usable_scale(1 / output.inverse_scale));
+    return gives_int8 || output.low < output.high;
+  }
+
+  // The depthwise kernel adds the bias to the sums, in int32. Rounding it must move no result by half a step.
+  bool suits_depthwise_kernel() const {
+    bool suits = gives_int8 && geometry.groups > 1 && weight.size[1] == 1 && output.low < output.high;
+    const f64 room = INT32_MAX - 255.0 * 128 * terms();
+    for (i64 channel = 0; suits && channel < outputs(); ++channel) {
+      const f64 step = unit(0, channel);
+      suits = step * output.inverse_scale < 1 && __builtin_fabs(shift(channel)) < room * step;
+    }
+    return suits;
   }
 
   bool samples_suit_xnnpack() const {
@@ -101,19 +107,15 @@ struct Layer {
 // Some output channels of a layer, as XNNPACK's `create` functions take them.
 struct Channels {
   Channels(const Layer& l, const OperatorPool& pool, i64 first, i64 count)
-      : weight(pool.is_packed() ? 0 : count * l.terms()), scales(count), bias(count), integer_bias(count),
+      : weight(pool.is_packed() ? 0 : count * l.terms()), scales(count), bias(count),
         low(l.gives_int8 ? -xnnpack::kUnbounded : l.output.low),
         high(l.gives_int8 ? xnnpack::kUnbounded : l.output.high) {
     if (!pool.is_packed()) l.order_weights(weight, first, count);
-    for (i64 n = 0; n < count; ++n) {
-      scales[n] = l.of_weight.scale[first + n], bias[n] = l.shift(first + n);
-      if (l.stays_in_integers()) integer_bias[n] = i32(__builtin_rint(bias[n] / l.unit(0, first + n)));
-    }
+    for (i64 n = 0; n < count; ++n) scales[n] = l.of_weight.scale[first + n], bias[n] = l.shift(first + n);
   }
 
   const HeapArray<i8> weight;
   const HeapArray<f32> scales, bias;
-  const HeapArray<i32> integer_bias;
   const f32 low, high;  // of floats
 };
 
@@ -166,14 +168,14 @@ void run_plainly(lb_host* host, const Layer& l) {
 // One operator for each slice of the output channels.
 struct Packed : WeightCache::Entry {
   Packed(const Layer& layer, i64 width)
-      : suits(layer.weights_suit_xnnpack()), width(width), slices(ceil_div(layer.outputs(), width)),
-        pools(new OperatorPool[slices]) {}
+      : suits(layer.weights_suit_xnnpack()), in_integers(layer.suits_depthwise_kernel()), width(width),
+        slices(ceil_div(layer.outputs(), width)), pools(new OperatorPool[slices]) {}
   ~Packed() override { delete[] pools; }
 
   // Whether the operators were last prepared for something else. They are from now on for `shape`.
   bool needs_preparing(i64 shape) { return __atomic_exchange_n(&prepared_for, shape, __ATOMIC_RELAXED) != shape; }
 
-  const bool suits;
+  const bool suits, in_integers;
   const i64 width, slices;
   OperatorPool* const pools;
   i64 prepared_for = 0;
@@ -268,10 +270,10 @@ struct Bands {
   i64 count;  // in one image
   i64 in_size[2], out_size[2];
 
-  Bands(const lb_host* host, const Layer& l) : axis(l.out_size[0] == 1) {
+  Bands(const lb_host* host, const Layer& l, bool in_integers) : axis(l.out_size[0] == 1) {
     constexpr i64 kBandBytes = 65536, kLeastPixels = 48;
     const i64 total = l.out_size[axis], across = l.out_size[1 - axis];
-    const i64 line_bytes = across * greater(l.inputs(), l.outputs() * (l.stays_in_integers() ? 1 : sizeof(f32)));
+    const i64 line_bytes = across * greater(l.inputs(), l.outputs() * (in_integers ? 1 : sizeof(f32)));
     const i64 threads = threads_for(host, l.work(total * across));
     const i64 most_lines = greater(ceil_div(kLeastPixels, across), kBandBytes / line_bytes);
     out_size[axis] = ceil_div(total, ceil_div(ceil_div(total, most_lines), threads) * threads);
@@ -318,9 +320,9 @@ struct Bands {
 
 constexpr Geometry kPointwise{{1, 1}, {0, 0}, {1, 1}, 1};
 
-xnnpack::Status create_convolution(const xnnpack::Int8Api& xnn, const Layer& l, const OperatorPool& pool,
+xnnpack::Status create_convolution(const xnnpack::Int8Api& xnn, const Layer& l, const Packed& packed,
                                    xnnpack::WeightStore* store, Operator* made) {
-  const Channels c(l, pool, 0, l.outputs());
+  const Channels c(l, packed.pools[0], 0, l.outputs());
   const bool flat = Bands::unfolds(l);
   const Geometry& g = flat ? kPointwise : l.geometry;
   const i64 depth = flat ? l.terms() : l.weight.size[1];
@@ -329,11 +331,13 @@ xnnpack::Status create_convolution(const xnnpack::Int8Api& xnn, const Layer& l, 
                     g.stride[1], g.dilation[0], g.dilation[1], g.groups, depth, l.outputs() / g.groups,
                     depth * g.groups, l.outputs(), rest..., 0, store, made);
   };
-  if (!l.stays_in_integers())
+  if (!packed.in_integers)
     return create(xnn.create_convolution2d_nhwc_qd8_f32_qc8w, c.scales.get(), c.weight.get(), c.bias.get(),
                   c.low, c.high);
+  const HeapArray<i32> bias(l.outputs());
+  for (i64 n = 0; n < l.outputs(); ++n) bias[n] = i32(__builtin_rint(c.bias[n] / l.unit(0, n)));
   return create(xnn.create_convolution2d_nhwc_qs8_qc8w, i8(l.of_input.zero.all), l.of_input.scale.all,
-                c.scales.get(), c.weight.get(), c.integer_bias.get(), i8(l.output.zero),
+                c.scales.get(), c.weight.get(), bias.get(), i8(l.output.zero),
                 1 / l.output.inverse_scale, i8(l.output.low), i8(l.output.high));
 }
 
@@ -343,12 +347,12 @@ void run_convolution(lb_host* host, const Layer& l, const Constants& constants, 
   const auto packed = packed_for(l, constants, cache, 1);
   if (!packed->suits || !l.samples_suit_xnnpack()) return run_plainly(host, l);
 
-  const Bands bands(host, l);
-  const bool unfolds = Bands::unfolds(l), in_integers = l.stays_in_integers();
+  const bool unfolds = Bands::unfolds(l), in_integers = packed->in_integers;
+  const Bands bands(host, l, in_integers);
   const i64* const size = unfolds ? bands.out_size : bands.in_size;
   const auto borrow = [&](const auto& use) {
     const OperatorPool::Loan op(packed->pools[0], api, [&](xnnpack::WeightStore* store, Operator* made) {
-      return create_convolution(xnn, l, packed->pools[0], store, made);
+      return create_convolution(xnn, l, *packed, store, made);
     });
     size_t workspace = 0, height, width;
     check((in_integers ? xnn.reshape_convolution2d_nhwc_qs8_qc8w : xnn.reshape_convolution2d_nhwc_qd8_f32_qc8w)(
