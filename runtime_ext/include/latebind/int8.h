@@ -1,4 +1,4 @@
-// Linear layers and convolutions on int8 tensors with constant weights. `Out` is i8 or f32.
+// How generated code describes the operands of an int8 linear layer or convolution.
 #pragma once
 
 #include "latebind/core.h"
@@ -35,18 +35,5 @@ struct Constants {
 struct Geometry {
   i64 stride[2], padding[2], dilation[2], groups;
 };
-
-// Dense [B, M, K] by the transpose of [N, K], which has any strides. `bias` may be null.
-template <class Out>
-void linear(lb_host* host, View<Out, 3> out, Output output, View<const i8, 3> input, Quantisation of_input,
-            View<const i8, 2> weight, Quantisation of_weight, const f32* bias, const Constants& constants,
-            WeightCache* cache);
-
-// Views are in the logical order N, C, 1, H, W. Images are dense and channels-last in memory. A depthwise
-// convolution with an i8 result needs an input whose quantisation is the same for every sample and call.
-template <class Out>
-void convolution(lb_host* host, View<Out, 5> out, Output output, View<const i8, 5> input, Quantisation of_input,
-                 View<const i8, 5> weight, Quantisation of_weight, const f32* bias, const Constants& constants,
-                 WeightCache* cache, const Geometry& geometry);
 
 }  // namespace lb::int8

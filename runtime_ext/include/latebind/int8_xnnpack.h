@@ -19,8 +19,8 @@ using CreateWindowed = Status (*)(uint32_t top, uint32_t right, uint32_t bottom,
                                   uint32_t groups, size_t group_inputs, size_t group_outputs,
                                   size_t input_stride, size_t output_stride, Rest...);
 
-using ReshapeWindowed = Status (*)(Operator, size_t batch, size_t height, size_t width, size_t* workspace_size,
-                                   size_t* out_height, size_t* out_width, void* pool);
+using ReshapeWindowed = Status (*)(Operator, size_t batch, size_t height, size_t width,
+                                   size_t* workspace_size, size_t* out_height, size_t* out_width, void* pool);
 
 // Each member is the function whose name is "xnn_" and its own.
 struct Int8Api {
@@ -28,12 +28,14 @@ struct Int8Api {
                                                    size_t output_stride, const f32* scales, const i8* weight,
                                                    const f32* bias, f32 low, f32 high, uint32_t flags,
                                                    WeightStore*, Operator*);
-  Status (*reshape_fully_connected_nc_qd8_f32_qc8w)(Operator, size_t rows, size_t* workspace_size, void* pool);
+  Status (*reshape_fully_connected_nc_qd8_f32_qc8w)(Operator, size_t rows, size_t* workspace_size,
+                                                    void* pool);
   Status (*setup_fully_connected_nc_qd8_f32_qc8w)(Operator, const i8* input, f32* output, void* workspace,
                                                   const SampleScale*);
 
   // Input zero and scale, weight scales, weight, bias, output zero and scale, low, high, flags.
-  CreateWindowed<i8, f32, const f32*, const i8*, const i32*, i8, f32, i8, i8, uint32_t, WeightStore*, Operator*>
+  CreateWindowed<i8, f32, const f32*, const i8*, const i32*, i8, f32, i8, i8, uint32_t, WeightStore*,
+                 Operator*>
       create_convolution2d_nhwc_qs8_qc8w;
   ReshapeWindowed reshape_convolution2d_nhwc_qs8_qc8w;
   Status (*setup_convolution2d_nhwc_qs8_qc8w)(Operator, void* workspace, const i8* input, i8* output);
@@ -46,8 +48,8 @@ struct Int8Api {
                                                   const SampleScale*);
 
   explicit Int8Api(lb_host* host) {
-#define LB_FIND(name)                                                                \
-  name = reinterpret_cast<decltype(name)>(host->find_symbol(host, "xnn_" #name));    \
+#define LB_FIND(name)                                                             \
+  name = reinterpret_cast<decltype(name)>(host->find_symbol(host, "xnn_" #name)); \
   if (!name) fail(LB_RUNTIME_ERROR, "this XNNPACK lacks xnn_" #name ". Use that of executorch 1.5.")
     LB_FIND(create_fully_connected_nc_qd8_f32_qc8w);
     LB_FIND(reshape_fully_connected_nc_qd8_f32_qc8w);
