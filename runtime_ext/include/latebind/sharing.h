@@ -2,29 +2,19 @@
 // copy of it, which keeps the captures in registers.
 #pragma once
 
-#include "latebind/core.h"
+#include "latebind/tasks.h"
 
 namespace lb {
 
 namespace detail {
-constexpr int kPiecesPerThread = 4, kMostThreadsStealing = 64;
+constexpr int kPiecesPerThread = 4;
 
-// A thread does its own pieces first, which its cache holds from the last kernel, and then what its
-// neighbours have not started: cores are not equally fast, or equally free.
+// Out of line, so that a kernel's body is compiled once.
 __attribute__((noinline)) inline void run_pieces(lb_host* host, int threads,
                                                  void (*body)(const void*, int, int, int), const void* closure) {
   if (threads <= 1) return body(closure, 0, 1, 0);
-  if (threads > kMostThreadsStealing)
-    return on_threads(host, threads, [&](int thread) { body(closure, thread, threads, thread); });
-  struct alignas(64) { int started; } shares[kMostThreadsStealing];
-  for (int thread = 0; thread < threads; ++thread) shares[thread].started = 0;
-  on_threads(host, threads, [&](int thread) {
-    for (int distance = 0; distance < lesser(threads, 3); ++distance) {
-      const int owner = (thread + distance) % threads;
-      for (int piece; (piece = __atomic_fetch_add(&shares[owner].started, 1, __ATOMIC_RELAXED)) < kPiecesPerThread;)
-        body(closure, owner * kPiecesPerThread + piece, threads * kPiecesPerThread, thread);
-    }
-  });
+  const int pieces = threads * kPiecesPerThread;
+  share_tasks(host, threads, pieces, [&](i64 piece, int thread) { body(closure, int(piece), pieces, thread); });
 }
 }  // namespace detail
 

@@ -69,6 +69,8 @@ i64 number_by_hashing(lb_host* host, i64* numbers, i64* found, i64 most, const i
       if (number < 0) found[number = i32(distinct++)] = keys[n];
       numbers[n] = number;
     }
+    // Draws from at most a quarter as many values as there are keys would have repeated twice this often.
+    if (n < most && double(n - distinct) < double(n) * n / count) return -1;
   }
   return distinct;
 }
