@@ -66,7 +66,10 @@ v + v.shape[0] % 3
 """),
     "combine": ['"sum"', '"amax"', '"amin"'],
     "dim": ["0", "1"],
-    "dtype": [f"torch.{name}" for name in "int8 int16 int32 int64 float16 bfloat16 float32 float64".split()],
+    "dtype": [
+        f"torch.{name}"
+        for name in ["int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+    ],
 }
 
 # Their results have a size that depends on data.

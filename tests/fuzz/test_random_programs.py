@@ -1,4 +1,5 @@
 import pytest
+
 from fuzz.legs import LEGS, run_batch
 from fuzz.random_programs import Program
 
