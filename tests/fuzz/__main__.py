@@ -24,7 +24,6 @@ def _work(programs, legs, pipe, folder):
         pipe.send(seed)
 
     warnings.simplefilter("ignore")
-    gc.freeze()
     gc.set_threshold(100_000)
     for first in range(0, len(programs), _BATCH):
         for outcome in run_batch(programs[first : first + _BATCH], folder, legs, starting):

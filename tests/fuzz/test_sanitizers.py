@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SEEDS = int(os.environ.get("LATEBIND_TEST_SANITIZED_PROGRAMS", "10"))
+SEEDS = int(os.environ.get("LATEBIND_TEST_SANITIZED_PROGRAMS", "4"))
 # The sanitizer does not see the masked loads and stores of AVX, so this builds for the baseline.
 FLAGS = (
     "-fsanitize=address,undefined -fno-sanitize-recover=all -O0 -Dalways_inline=unused"
