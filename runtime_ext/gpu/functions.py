@@ -223,19 +223,21 @@ def all_of(x: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def greatest(x: tl.tensor) -> tl.tensor:
-    result = tl.max(x, 0)
+def _unless_nan(result: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Triton's reductions pass over a NaN."""
     if x.dtype.is_floating():
         result = tl.where(any_of(x != x), float("nan"), result)
     return result
 
 
 @device_function
+def greatest(x: tl.tensor) -> tl.tensor:
+    return _unless_nan(tl.max(x, 0), x)
+
+
+@device_function
 def least(x: tl.tensor) -> tl.tensor:
-    result = tl.min(x, 0)
-    if x.dtype.is_floating():
-        result = tl.where(any_of(x != x), float("nan"), result)
-    return result
+    return _unless_nan(tl.min(x, 0), x)
 
 
 @device_function

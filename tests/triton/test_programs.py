@@ -196,3 +196,14 @@ def test_mutation_and_operators_that_run_in_aten(target):
         return torch.special.i0(x[x[:, 0] > 0])
 
     target.check(updated, rows(3), fallback="allow")
+
+
+def test_random_numbers_run_in_aten(interpreter):
+    def noisy(x):
+        return torch.nn.functional.dropout(x[x > 0], 0.5) + torch.rand(())
+
+    x, results = torch.randn(40), []
+    for run in (noisy, interpreter.compile(noisy, fallback="allow")):
+        torch.manual_seed(3)
+        results.append(run(x))
+    torch.testing.assert_close(*results)
