@@ -19,9 +19,6 @@ import torch
 
 ROUNDS, ROUND_SECONDS, PATIENCE_SECONDS = 7, 0.1, 600
 
-# Builds a rival, checks it, and returns a function that does one unit of its work.
-Setup = Callable[[], Callable[[], object]]
-
 
 class Failure(Exception):
     """A rival raised, crashed or never answered."""
@@ -36,12 +33,6 @@ class Work:
         function = self.function
         for args in self.calls:
             function(*args)
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: float  # the median over the rounds
-    peak_bytes: int  # resident memory that one unit of work adds
 
 
 class Worker:
@@ -91,23 +82,6 @@ def take_turns(workers: Mapping[str, Worker], rounds: int = ROUNDS) -> dict[str,
             time.sleep(0.05)  # lets the previous rival's threads stop spinning
             samples[name].append(worker.seconds(ROUND_SECONDS))
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
-
-
-def race(rivals: Mapping[str, Setup]) -> dict[str, Timing]:
-    """Measures one piece of work for each rival. Leaves out, with a note, any whose setup raises."""
-    workers = {name: Worker(lambda setup=setup: Work(setup())) for name, setup in rivals.items()}
-    ready = {}
-    try:
-        for name, worker in workers.items():
-            try:
-                worker.load()
-                ready[name] = worker
-            except Failure as failure:
-                print(f"  ({name} fails: {failure})", flush=True)
-        return {name: Timing(taken, ready[name].peak_bytes()) for name, taken in take_turns(ready).items()}
-    finally:
-        for worker in workers.values():
-            worker.stop()
 
 
 def _serve(pipe: Connection, prepare: Callable[..., Work]) -> None:

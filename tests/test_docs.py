@@ -92,6 +92,12 @@ def test_the_architecture_shows_each_stage_as_it_is(tmp_path):
     assert page.read_text() == current
 
 
+def test_the_architecture_names_every_pass():
+    passes = [path.stem for path in (ROOT / "lowering" / "passes").glob("[!_]*.py")]
+    page = (DOCS / "architecture.md").read_text()
+    assert [name for name in passes if f"`{name}`" not in page] == []
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
