@@ -32,4 +32,5 @@ def _attention(
     return typed(op.routine, op.result), ["host", *views, *offsets, *how]
 
 
-ROUTINES["segment_attention"] = ROUTINES["segment_attention_backward"] = Routine("attention.h", _attention)
+ROUTINES["segment_attention"] = Routine("attention.h", _attention)
+ROUTINES["segment_attention_backward"] = Routine("attention_backward.h", _attention)

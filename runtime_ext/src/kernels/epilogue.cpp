@@ -9,44 +9,59 @@ namespace {
 using V = Vec<f32>;
 
 // x times the normal distribution at x, whose tail is 2 to a polynomial. That is within 1e-7 of it, which is
-// all that 1 + erf keeps, for half the operations.
-LB_INLINE V gelu(V x) {
-  const V log2_tail = detail::polynomial(detail::below(V(6), abs(x)), -1.f, -1.1511054f, -0.45920545f,
-                                         -0.05250788f, 0.0070856023f, -0.00015830863f, -0.0001753515f,
-                                         3.6644462e-05f, -2.5654174e-06f);
-  Vec<i32> n;
-  const V fraction = detail::reduced_exp2(log2_tail, n);
-  const V above_half = 0.5f - reinterpret<f32>(bits_of(fraction) + (n << 23));
-  return x * (0.5f + copysign(above_half, x));
+// all that 1 + erf keeps. The vectors go through each stage together, or they would wait on its latency.
+template <int N>
+LB_INLINE void gelu(V (&x)[N]) {
+  const auto settle = [](V& y) LB_LAMBDA {
+    LB_FOR_PARTS(V, y.parts[part] = native::in_register<f32>(y.parts[part]));
+  };
+  V y[N];
+  Vec<i32> exponents[N];
+  LB_UNROLL for (int i = 0; i < N; ++i) {
+    y[i] = detail::polynomial(detail::below(V(6), abs(x[i])), -1.f, -1.1511054f, -0.45920545f, -0.05250788f,
+                              0.0070856023f, -0.00015830863f, -0.0001753515f, 3.6644462e-05f,
+                              -2.5654174e-06f);
+    settle(y[i]);
+  }
+  LB_UNROLL for (int i = 0; i < N; ++i) settle(y[i] = detail::reduced_exp2(y[i], exponents[i]));
+  LB_UNROLL for (int i = 0; i < N; ++i) {
+    const V tail = reinterpret<f32>(bits_of(y[i]) + (exponents[i] << 23));
+    x[i] *= 0.5f + copysign(0.5f - tail, x[i]);
+  }
 }
 
-template <class Activate>
-void finish(const Epilogue& epilogue, f32* out, i64 width, Block block, Activate activate) {
-  const f32 *scale = epilogue.scale, *shift = epilogue.shift, *residual = epilogue.residual;
-  for (i64 start = block.row * width, left = block.rows; left > 0; --left, start += width) {
-    for_lanes(block.column, block.column + block.columns, [&](i64 column, auto lanes) LB_LAMBDA {
-      V x = load(out + start + column, lanes);
-      if (scale) x *= load(scale + column, lanes);
-      if (shift) x += load(shift + column, lanes);
-      if (residual) x += load(residual + start + column, lanes);
-      store(out + start + column, activate(x), lanes);
-    });
+// Finishes N vectors of a row, which starts at element `start` of the result.
+template <int N, class Lanes>
+LB_INLINE void finish(const Epilogue& steps, f32* out, i64 start, i64 column, Lanes lanes) {
+  V x[N];
+#define LB_EACH LB_UNROLL for (int i = 0; i < N; ++i)
+  LB_EACH x[i] = load(out + start + column + i * kLanes, lanes);
+  if (steps.scale) LB_EACH x[i] *= load(steps.scale + column + i * kLanes, lanes);
+  if (steps.shift) LB_EACH x[i] += load(steps.shift + column + i * kLanes, lanes);
+  if (steps.residual) LB_EACH x[i] += load(steps.residual + start + column + i * kLanes, lanes);
+  if (steps.activation == Activation::kClamp) {  // A NaN passes, as the second operand.
+    LB_EACH x[i] = detail::below(V(steps.high), detail::above(V(steps.low), x[i]));
+  } else if (steps.activation == Activation::kGelu) {
+    gelu(x);
+  } else if (steps.activation == Activation::kSilu) {
+    LB_EACH x[i] *= sigmoid(x[i]);
   }
+  LB_EACH store(out + start + column + i * kLanes, x[i], lanes);
+#undef LB_EACH
 }
 
 }  // namespace
 
 void Epilogue::apply(f32* out, i64 width, Block block) const {
   if (is_empty()) return;
-  const auto with = [&](auto activate) { finish(*this, out, width, block, activate); };
-  switch (activation) {
-    case Activation::kNone: return with([](V x) LB_LAMBDA { return x; });
-    case Activation::kGelu: return with([](V x) LB_LAMBDA { return gelu(x); });
-    case Activation::kSilu: return with([](V x) LB_LAMBDA { return x * sigmoid(x); });
-    case Activation::kClamp:  // A NaN passes, as the second operand.
-      return with([low = V(low), high = V(high)](V x) LB_LAMBDA {
-        return detail::below(high, detail::above(low, x));
-      });
+  constexpr int kTogether = 4 / V::kParts;
+  const Epilogue steps = *this;  // a copy cannot alias the result
+  const i64 end = block.column + block.columns;
+  for (i64 start = block.row * width, left = block.rows; left > 0; --left, start += width) {
+    i64 column = block.column;
+    for (; column + kTogether * kLanes <= end; column += kTogether * kLanes)
+      finish<kTogether>(steps, out, start, column, AllLanes{});
+    for_lanes(column, end, [&](i64 at, auto lanes) LB_LAMBDA { finish<1>(steps, out, start, at, lanes); });
   }
 }
 

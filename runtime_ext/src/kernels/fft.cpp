@@ -287,6 +287,16 @@ bool check_sizes(i64 rows, i64 n) {
   return rows > 0;
 }
 
+// A real row of odd length is transformed as a complex one, which fill(row, values) writes and
+// take(row, values) reads back.
+template <class T, class Fill, class Take>
+void transform_odd(lb_host* host, i64 rows, i64 n, bool inverse, f64 scale, Fill fill, Take take) {
+  const Scratch<T> whole(host, rows * 2 * n);
+  for_rows(host, rows, n, [&](i64 row) { fill(row, whole + row * 2 * n); });
+  transform<T>(host, {whole, 2 * n, whole, 2 * n, rows, n, inverse, scale});
+  for_rows(host, rows, n, [&](i64 row) { take(row, whole + row * 2 * n); });
+}
+
 }  // namespace
 }  // namespace fft
 
@@ -300,16 +310,12 @@ void fft_real_forward(lb_host* host, T* out, const T* in, i64 rows, i64 n, f64 s
   if (!fft::check_sizes(rows, n)) return;
   const i64 half = n / 2, stride = 2 * (half + 1);
   if (n % 2) {
-    const Scratch<T> whole(host, rows * 2 * n);
-    fft::for_rows(host, rows, n, [&](i64 row) {
-      for (i64 i = row * n; i < (row + 1) * n; ++i) whole[2 * i] = in[i], whole[2 * i + 1] = 0;
-    });
-    fft::transform<T>(host, {whole, 2 * n, whole, 2 * n, rows, n, false, scale});
-    fft::for_rows(host, rows, half, [&](i64 row) {
-      memcpy(out + row * stride, whole + row * 2 * n, stride * sizeof(T));
+    return fft::transform_odd<T>(host, rows, n, false, scale, [&](i64 row, T* values) {
+      for (i64 i = 0; i < n; ++i) values[2 * i] = in[row * n + i], values[2 * i + 1] = 0;
+    }, [&](i64 row, const T* bins) {
+      memcpy(out + row * stride, bins, stride * sizeof(T));
       out[row * stride + 1] = 0;
     });
-    return;
   }
   fft::transform<T>(host, {out, stride, in, n, rows, half, false, scale / 2});
   const fft::RealSplitter<T> splitter(half);
@@ -326,19 +332,14 @@ void fft_real_inverse(lb_host* host, T* out, const T* in, i64 rows, i64 n, f64 s
   if (!fft::check_sizes(rows, n)) return;
   const i64 half = n / 2, stride = 2 * (half + 1);
   if (n % 2) {
-    const Scratch<T> whole(host, rows * 2 * n);
-    fft::for_rows(host, rows, n, [&](i64 row) {
-      T* bins = whole + row * 2 * n;
+    return fft::transform_odd<T>(host, rows, n, true, scale, [&](i64 row, T* bins) {
       memcpy(bins, in + row * stride, stride * sizeof(T));
       bins[1] = 0;
       for (i64 k = 1; k <= half; ++k)
         bins[2 * (n - k)] = bins[2 * k], bins[2 * (n - k) + 1] = -bins[2 * k + 1];
+    }, [&](i64 row, const T* values) {
+      for (i64 i = 0; i < n; ++i) out[row * n + i] = values[2 * i];
     });
-    fft::transform<T>(host, {whole, 2 * n, whole, 2 * n, rows, n, true, scale});
-    fft::for_rows(host, rows, n, [&](i64 row) {
-      for (i64 i = row * n; i < (row + 1) * n; ++i) out[i] = whole[2 * i];
-    });
-    return;
   }
   const fft::RealSplitter<T> splitter(half);
   fft::for_rows(host, rows, n, [&](i64 row) {
