@@ -74,6 +74,9 @@ class _Folder:
         is_simple = isinstance(op, ir.Map) and len(op.results) == 1 and op.result.dtype == torch.float32
         if is_simple and (match := self.match(op.result, op.expressions[0])) is not None:
             call = self.calls.pop(match.load.value)
+            operands = (step for step in match.steps.values() if isinstance(step, Expr))
+            reads = Counter(value for step in operands for value in {load.value for load in loads([step])})
+            self.calls = {value: other for value, other in self.calls.items() if reads[value] < 2}
             call.arguments["epilogue"] = {
                 name: self.operand(name, step, call, op) if isinstance(step, Expr) else step
                 for name, step in reversed(match.steps.items())

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.lowering import dtypes, scalar, sizes
+from latebind.lowering import dtypes, ir, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr, Load
+from latebind.lowering.expr import Expr, Load, symbols
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.common import broadcast_element, check_broadcasts_to, converted, reshape
 from latebind.lowering.rules.reductions import Axes
@@ -14,7 +14,11 @@ from latebind.lowering.values import Value
 
 
 def is_frozen(x: Value) -> bool:
-    return x.formula.value.frozen if isinstance(x.formula, Load) else x.frozen
+    """A part of a frozen tensor that is chosen at run time is not: it would be packed again and again."""
+    if not isinstance(x.formula, Load):
+        return x.frozen
+    source = x.formula.value
+    return source.frozen and symbols([x.formula]) <= ir.layout_symbols([source])
 
 
 def batched_product(b: Builder, left: Value, right: Value, bias: Value | None = None) -> Value:

@@ -66,6 +66,15 @@ def test_what_folds(after, expected):
     assert steps(optimised(function, *args)) == [expected]
 
 
+def test_a_result_that_two_steps_read_is_kept():
+    def function(x, first, second):
+        gate = x @ first
+        return (x @ second) * gate.relu() + gate
+
+    program = optimised(function, torch.randn(1, 3), torch.randn(3, 8), torch.randn(3, 8))
+    assert steps(program) == ["", "residual scale"]
+
+
 def test_a_result_that_the_backward_pass_reads_is_kept():
     program = optimised(lambda x, w: F.gelu(x @ w), torch.randn(5, 3), torch.randn(3, 4), grad=True)
     assert steps(program) == [""]
