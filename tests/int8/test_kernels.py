@@ -1,12 +1,11 @@
 """The native int8 kernels against eager's dequantised arithmetic, over shapes, threads and odd parameters."""
 
 import torch
+from int8.layers import INT8, Compiled, Exported, Layer, assert_within_a_step, calls_in, ops
+from runtime.harness import fenced
 from torch import nn
 from torch.export import Dim
 from torch.nn.functional import conv1d, conv2d, linear
-
-from int8.layers import INT8, Compiled, Exported, Layer, assert_within_a_step, calls_in, ops
-from runtime.harness import fenced
 
 STEP = 0.03
 

@@ -8,11 +8,11 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
 )
+from int8.layers import Compiled, Exported, calls_in
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import latebind
-from int8.layers import Compiled, Exported, calls_in
 
 BATCH = torch.export.Dim("batch", max=64)
 SHAPES = ({0: BATCH}, {0: BATCH})

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from int8.layers import INT8, Layer, calls_in, ops, rounded, rounded_dynamically
 from torch import nn
 from torch.nn import functional
 
 import latebind
-from int8.layers import INT8, Layer, calls_in, ops, rounded, rounded_dynamically
 from latebind._export.flatten import Weight, flatten_program
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.interpreter import interpret
@@ -132,5 +132,5 @@ func(%x0: i8[8, 8], %x1: f32[8], %x2: i64[8], %x3: f32[8], %x4: f32[s0, 8]):
   %t2: i8[1, u0, 8] = int8_linear(input=%t1, input_scale=0.03, input_zero=2, weight=%x0, weight_scale=%x1, weight_zero=%x2, bias=%x3, constants=[%x0, %x2, %x1, %x3], inverse_scale=50.0, output_zero=-3, low=-3, high=127, frozen=True)
   %t3: f32[u0, 8] = map (f32(%t2[0, i0, i1]) - -3) * 0.02
   yield %t3
-""",
+""",  # noqa: E501
     )

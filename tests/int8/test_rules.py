@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torchao.quantization  # noqa: F401 (defines its operators)
-
 from int8.layers import INT8, Compiled, Exported, ops
 
 UINT8 = (0, 255, torch.uint8)

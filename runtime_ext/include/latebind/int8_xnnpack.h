@@ -50,7 +50,7 @@ struct Int8Api {
   explicit Int8Api(lb_host* host) {
 #define LB_FIND(name)                                                             \
   name = reinterpret_cast<decltype(name)>(host->find_symbol(host, "xnn_" #name)); \
-  if (!name) fail(LB_RUNTIME_ERROR, "this XNNPACK lacks xnn_" #name ". Use that of executorch 1.5.")
+  if (!name) fail(LB_RUNTIME_ERROR, "this XNNPACK lacks xnn_" #name ", which int8 layers need")
     LB_FIND(create_fully_connected_nc_qd8_f32_qc8w);
     LB_FIND(reshape_fully_connected_nc_qd8_f32_qc8w);
     LB_FIND(setup_fully_connected_nc_qd8_f32_qc8w);
