@@ -451,6 +451,9 @@ FIXED_SIZES = [
         [3, 2, 3, 0],
         zero_infinity=True,
     ),
+    lambda kernel: aten._scaled_dot_product_flash_attention_for_cpu(
+        kernel, kernel[:, :2].flip(0), -kernel[:, 2:], is_causal=True
+    ),
     lambda signal: F.interpolate(signal, scale_factor=2, mode="linear", align_corners=True),
     lambda kernel: F.interpolate(kernel, (2, 5), mode="bicubic", antialias=True),
     lambda kernel, grid: F.grid_sample(kernel, grid[:4, ..., :2], "bicubic", "border", False),

@@ -48,17 +48,47 @@ def attention(
     if enable_gqa:
         key, value = (share_heads(x, query.shape[-3], -3) for x in (key, value))
     with torch.autocast(query.device.type, enabled=False):
-        scores = widened(query) @ widened(key).mT
-        scores = scores / torch.sym_sqrt(query.shape[-1]) if scale is None else scores * scale
-        if is_causal:
-            rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-            scores = scores.masked_fill(columns > rows[:, None], -math.inf)
-        if mask is None:
-            weights = scores.softmax(-1)
-        else:
-            mask = mask.expand(scores.shape)
-            scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
-            weights = torch.ops.aten._safe_softmax(scores, -1)  # 0 for a query that sees no key
+        scores = _scores(query, key, mask, is_causal, scale)
+        # The safe one gives 0 for a query that sees no key.
+        weights = scores.softmax(-1) if mask is None else torch.ops.aten._safe_softmax(scores, -1)
         if dropout_p:
             weights = F.dropout(weights, dropout_p)
         return (weights @ widened(value)).to(dtype)
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: Any) -> Tensor:
+    scores = widened(query) @ widened(key).mT
+    scores = scores / torch.sym_sqrt(query.shape[-1]) if scale is None else scores * scale
+    if is_causal:
+        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+    if mask is None:
+        return scores
+    mask = mask.expand(scores.shape)
+    return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+
+
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+@form(_FLASH, _FLASH.default, _FLASH.__name__, when=dense)
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: Any = None,
+) -> Any:
+    """PyTorch's decomposition returns the weights, where eager returns each query's log of their total."""
+    if dropout_p or not (
+        query.dim() == key.dim() == value.dim() == 4 and query.dtype == key.dtype == value.dtype
+    ):
+        return NotImplemented  # PyTorch reports these
+    key, value = (share_heads(x, query.shape[1], 1) for x in (key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        totals = _scores(query, key, attn_mask, is_causal, scale).detach().logsumexp(-1)
+        result = attention(query, key, value, attn_mask, 0.0, is_causal, scale)
+    return result, totals.masked_fill(totals == -math.inf, 0)

@@ -1,5 +1,6 @@
 """Gives each sample an outcome."""
 
+import functools
 import traceback
 from dataclasses import dataclass
 
@@ -43,7 +44,9 @@ class Checker:
         for place, sample in enumerate(samples if route.builds else samples[:compilations]):
             may_compile = place < compilations
             self.starting(sample)
-            verdict = self._judge(sample, route, may_compile)
+            verdict = _attempt(functools.partial(self._judge, sample, route, may_compile))
+            if isinstance(verdict, Exception):
+                verdict = Verdict("crashed", f"cannot be compared: {_describe(verdict)}")
             if verdict and route.builds and self.engine.ran and verdict.outcome in ("native", "fallback"):
                 self.waiting.append((sample, route))
             elif verdict:

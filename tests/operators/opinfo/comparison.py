@@ -28,7 +28,8 @@ def difference(sample, found, expected):
 
 
 def _identical(ours, theirs):
-    return ours.dtype == theirs.dtype and ours.layout == theirs.layout == torch.strided and ours.equal(theirs)
+    are_plain = ours.layout == theirs.layout == torch.strided and not ours.is_complex()
+    return are_plain and ours.dtype == theirs.dtype and ours.equal(theirs)
 
 
 def _specified(sample, results):
