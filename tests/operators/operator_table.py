@@ -20,7 +20,7 @@ _FROM_LAYOUT = "Answered from the layout that eager would have, in `lowering/ali
 CORE_WITHOUT_A_RULE = {
     "as_strided": "Native: a view of its base's memory, built in `lowering/aliasing.py`.",
     "atan2.out": "Never in a graph: functionalisation rewrites it as `atan2`.",
-    "resize_": "Never in a graph: functionalisation rewrites it as a view, or as `resize`, a fallback.",
+    "resize_": "It changes a tensor's shape in place, which Dynamo does not trace: the graph breaks there.",
     "sym_is_contiguous": "Never in a graph: tracing answers it.",
     "sym_storage_offset": _FROM_LAYOUT,
     "sym_stride.int": _FROM_LAYOUT,

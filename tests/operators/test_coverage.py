@@ -30,13 +30,14 @@ def test_core_operators_without_a_rule_need_no_fallback():
             aten._native_batch_norm_legit.no_stats(images, None, None, True, 0.1, 1e-5),
             window.as_strided((2, 2), (1, window.stride(0)), window.storage_offset() + 1),
             torch.atan2(x, x + 1, out=torch.empty_like(x)),
-            (x + 1).resize_(2, 3) + x.is_contiguous(),
+            x + x.is_contiguous(),
         )
 
     compiled, arguments = Interpreted(function), (torch.randn(2, 3, 4), torch.zeros(3), torch.ones(3))
     for x in arguments:
         torch._dynamo.mark_static(x)
     assert_agrees(compiled, function, [arguments])
+    assert len(compiled.programs) == 1
     assert not compiled.fallbacks
 
 
