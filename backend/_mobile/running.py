@@ -14,10 +14,9 @@ import torch
 from latebind._mobile import pte
 from latebind._mobile.pte import LARGEST_SIZE
 from latebind._package import checks, native
+from latebind._torch_private.allocation import empty_strided_cpu
 
 _CPU = torch.device("cpu")
-# Beyond this many elements, `clone` wakes PyTorch's threads, which then compete with ExecuTorch's.
-_MOST_CLONED = 32768
 # By `lb_status`.
 _EXCEPTIONS = {2: IndexError, 3: ValueError, 6: ZeroDivisionError}
 
@@ -80,13 +79,14 @@ class Method:
         """Whether the binding sees all that there is to them. The delegate checks their sizes."""
         if len(inputs) != len(self._dtypes):
             return False
-        for x, dtype in zip(inputs, self._dtypes, strict=True):
+        for position, x in enumerate(inputs):
+            dtype = self._dtypes[position]
             if not (
                 type(x) is torch.Tensor
                 and x.dtype is dtype
                 and x.is_cpu
                 and x.layout is torch.strided
-                and not (x.is_nested or x.is_neg() or x.is_conj())
+                and not (x.is_nested or x.is_neg() or (dtype.is_complex and x.is_conj()))
                 and x.is_contiguous()
                 and 0 < x.numel() <= LARGEST_SIZE
             ):
@@ -147,12 +147,10 @@ def _plain(value: Any, name: str) -> torch.Tensor:
 
 
 def _copied(output: Any) -> Any:
-    """The next call overwrites the planned memory."""
-    if not isinstance(output, torch.Tensor):
+    """Out of the planned memory. `clone` is slower, and wakes threads that compete with ExecuTorch's."""
+    if type(output) is not torch.Tensor:
         return output
-    if output.numel() <= _MOST_CLONED:
-        return output.clone()
-    copy = torch.empty_like(output)
+    copy = empty_strided_cpu(tuple(output.shape), output.stride(), output.dtype)
     ctypes.memmove(copy.data_ptr(), output.data_ptr(), output.nbytes)
     return copy
 

@@ -74,6 +74,11 @@ def test_results_outlast_the_next_call_and_each_load_has_its_own_state(converted
     assert results[0]["index"] is index
 
 
+def test_a_model_that_draws_nothing_leaves_the_generator_alone(ledger, monkeypatch):
+    monkeypatch.delattr(torch, "get_rng_state")
+    assert_same_call(ledger, torch.zeros(1, 3), torch.tensor([1]))
+
+
 def test_threads_take_turns(ledger):
     def call(rows):
         made = ledger[1](torch.zeros(rows, 3), torch.full((rows,), rows % 10), extra=rows)[0]

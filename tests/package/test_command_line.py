@@ -50,7 +50,7 @@ def test_each_level_gives_eagers_results(head, level, monkeypatch):
 
 
 @pytest.mark.parametrize("processor", [None, "qemu64"] if platform.machine() == "x86_64" else [None])
-def test_a_c_program_runs_the_bundled_xnnpack(head, build_c, processor, request):
+def test_a_c_program_runs_a_linear_layer(head, build_c, processor, request):
     emulation = [request.getfixturevalue("emulator"), "-cpu", processor] if processor else []
     command = [*emulation, build_c(Path(__file__).with_name("run_head.c")), head[1]]
     printed = subprocess.check_output(command, text=True, env={})
