@@ -42,6 +42,11 @@ def _threads(count):
         torch.set_num_threads(before)
 
 
+def _plain_cond(test, then, otherwise, operands):
+    """PyTorch's own compiles its branches, even in eager."""
+    return (then if test else otherwise)(*operands)
+
+
 def _observed(function, args, grad):
     """What `observe` gives, or the error that bad data raised."""
     torch.default_generator.manual_seed(0)
@@ -72,7 +77,8 @@ class Trial:
             args = self.calls[name]
             with self.stage(f"{leg}, {name} {[tuple(x.shape) for x in args]}"):
                 if (name, grad) not in self.expected:
-                    with _threads(1):  # With more, eager's duplicate writes race.
+                    # With more threads, eager's duplicate writes race.
+                    with _threads(1), mock.patch.object(torch, "cond", _plain_cond):
                         self.expected[name, grad] = _observed(self.function, args, grad)
                 with _threads(threads):
                     actual, expected = _observed(function, args, grad), self.expected[name, grad]
