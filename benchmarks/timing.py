@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 ROUNDS, ROUND_SECONDS, PATIENCE_SECONDS = 7, 0.1, 600
+_M_ARENA_MAX = -8
 
 
 class Failure(Exception):
@@ -88,6 +89,8 @@ def _serve(pipe: Connection, prepare: Callable[..., Work]) -> None:
     warnings.simplefilter("ignore")
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    # glibc trims only its main arena fully, and pages left resident in another would hide a later peak.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     torch.manual_seed(0)
     while True:
         reply: object = None

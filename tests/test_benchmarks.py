@@ -30,6 +30,20 @@ def test_one_command_measures_a_sweep(benchmarks, tmp_path):
     assert {path.name for path in tmp_path.glob("*.svg")} == {"compile.svg", "size.svg"}
 
 
+def test_peak_memory_is_seen_at_every_point_of_one_process():
+    script = """
+import timing
+
+worker = timing.Worker(lambda megabytes: timing.Work(lambda: b"x" * (megabytes << 20)))
+for megabytes in (8, 8, 4):
+    worker.load(megabytes), worker.seconds()
+    print(round(worker.peak_bytes() / 2**20))
+worker.stop()
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "benchmarks")
+    assert [int(line) for line in printed.split()] == pytest.approx([8, 8, 4], abs=1)
+
+
 def test_the_manual_takes_the_latest_figures_and_keeps_the_rest(benchmarks, tmp_path):
     results, path = benchmarks("results"), tmp_path / "rows.jsonl"
     shutil.copy(ROOT / "README.md", tmp_path)
