@@ -103,7 +103,7 @@ def installed_executorch() -> Path:
     if (folder := libraries.executorch_folder()) is None:
         raise CompileError(
             "latebind needs the libraries of the executorch wheel for this model.",
-            advice="Install it: pip install 'executorch>=1.5,<1.6'",
+            advice="Install it: pip install executorch",
         )
     return folder
 
