@@ -23,6 +23,15 @@ def formula(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
+def without_stride_floors(stride: sympy.Expr) -> sympy.Expr:
+    """PyTorch writes a stride with max(1, size), which differs only when there is no element to reach."""
+
+    def is_floor(part: sympy.Expr) -> bool:
+        return type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args
+
+    return stride.replace(is_floor, lambda part: next(arg for arg in part.args if arg != 1))
+
+
 def is_data_dependent(traced: int | torch.SymInt) -> bool:
     return isinstance(traced, torch.SymInt) and not traced.node.has_hint()
 

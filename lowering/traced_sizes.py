@@ -13,7 +13,7 @@ import torch
 
 from latebind.lowering import sizes
 from latebind.lowering.sizes import Size
-from latebind.lowering.torch_private import formula, is_data_dependent, known_range
+from latebind.lowering.torch_private import formula, is_data_dependent, known_range, without_stride_floors
 from latebind.lowering.values import dense_order
 
 _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
@@ -39,11 +39,7 @@ def guarded_minimum(traced: int | torch.SymInt) -> int | None:
 
 
 def _stride_formula(traced: int | torch.SymInt) -> sympy.Expr:
-    # PyTorch writes a stride with max(1, size), which differs only when there is no element to reach.
-    def is_floor(part: sympy.Expr) -> bool:
-        return type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args
-
-    return formula(traced).replace(is_floor, lambda part: next(arg for arg in part.args if arg != 1))
+    return without_stride_floors(formula(traced))
 
 
 def traced_order(tensor: torch.Tensor) -> tuple[int, ...] | None:

@@ -27,6 +27,7 @@ from latebind._torch_private import (
     frames,
     function_replacement,
     jagged_tangents,
+    layout_guards,
     module_floats,
     node_evaluation,
     packed_sequences,
@@ -47,6 +48,7 @@ def install(backend_type: type) -> None:
     cached_row_lengths.install()
     contiguity.install()
     size_listener.install()
+    layout_guards.install()
     breaks_in_loops.install()
     module_floats.install()
     jagged_tangents.install()

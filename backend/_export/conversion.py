@@ -27,11 +27,26 @@ def _nested_codes(code: Code) -> Iterator[Code]:
             yield from _nested_codes(constant)
 
 
+def _functions_in(namespaces: Iterable[dict[str, Any]]) -> list[types.FunctionType]:
+    """Those that modules define, in classes and behind decorators too."""
+    pending, seen = [value for namespace in namespaces for value in namespace.values()], {}
+    holders = (type, types.FunctionType, types.CellType, staticmethod, classmethod, property)
+    while pending:
+        if issubclass(type(item := pending.pop()), holders) and id(item) not in seen:
+            seen[id(item)] = item
+            if isinstance(item, type):
+                pending += vars(item).values()
+            else:
+                pending += [*gc.get_referents(item), *(getattr(item, "__closure__", None) or ())]
+    return [item for item in seen.values() if isinstance(item, types.FunctionType)]
+
+
 class Conversions:
     """The functions that one export has had to convert so far."""
 
     def __init__(self) -> None:
         self.keeps_apart = False
+        self._namespaces: dict[int, dict[str, Any]] = {}
         self._definitions: dict[tuple[str, Code], ast.AST] = {}
         self._converted: dict[tuple[str, Code], Code] = {}
         # What `installed` made of a code object, back to the original.
@@ -51,6 +66,7 @@ class Conversions:
                 "Define it in a file, or use torch.cond and torch.while_loop.",
             )
         self._definitions[code.co_filename, code] = definition
+        self._namespaces[id(request.globals)] = request.globals
         self._convert(code)
 
     def keep_apart(self) -> None:
@@ -80,7 +96,9 @@ class Conversions:
     def installed(self) -> Iterator[None]:
         """Every reference to a function sees its converted code, which other threads can run as well."""
         files = {file for file, _ in self._converted}
-        objects = gc.get_objects() if files else ()
+        objects = gc.get_objects() if files else []
+        if gc.get_freeze_count():  # Those objects are not listed.
+            objects += _functions_in(self._namespaces.values())
         functions = [x for x in objects if type(x) is types.FunctionType and x.__code__.co_filename in files]
         originals = [(function, function.__code__) for function in functions]
         del objects

@@ -123,6 +123,7 @@ def _attempt(
                 if is_deliberate(error):
                     raise
                 raise _failure(error) from error
+        # `raised` forgets when a refusal is dismissed, but a guessed answer spoils the trace all the same.
         requests = [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
         if first_call.review(heap) or requests:
             raise _Incomplete(requests)

@@ -123,3 +123,8 @@ def abbreviated(integer: torch.SymInt) -> torch.SymInt:
             _definitions.append(definition)
         keys[expr] = _definitions.index(definition)
     return _renamed(integer, Abbreviation(keys[expr], *symbols))
+
+
+def has_abbreviation(values: list[Any]) -> bool:
+    sizes = (size for x in values if isinstance(x, torch.Tensor) and not x.is_nested for size in x.shape)
+    return any(isinstance(size, torch.SymInt) and size.node.expr.has(Abbreviation) for size in sizes)

@@ -44,6 +44,17 @@ def test_a_guard_on_such_a_size_holds_its_whole_formula():
     assert len(compiled.graphs) == 2
 
 
+def test_filling_the_padded_batch_exactly_does_not_compile_again():
+    def batched(image):
+        image = F.interpolate(image, scale_factor=1.3, recompute_scale_factor=True)
+        height, width = image.shape[2:]
+        batch = image.new_zeros(2, 1, *(int(math.ceil(size / 8.0) * 8.0) for size in (height, width)))
+        batch[0, :, :height, :width].copy_(image[0])
+        return batch
+
+    check(batched, images((9, 11), (9, 13), (13, 10), (13, 13)))
+
+
 def test_such_a_size_bounds_a_selection_and_trains():
     def selected(image):
         pixels = resized(image).flatten()

@@ -56,6 +56,7 @@ HOOKS = {
     "frames": (convert_frame, "_compile", select),
     "function_replacement": (UserFunctionVariable, "call_function", pack),
     "jagged_tangents": (MemoryFormatMeta, "from_tensor", branch),
+    "layout_guards": (ShapeEnv, "evaluate_sym_node", select),
     "node_evaluation": (utils, "run_node", select),
     "packed_sequences": (trace_rules, "lookup_inner", pack),
     "questions": (ShapeEnv, "evaluate_expr", select),

@@ -1,6 +1,7 @@
 """Python branches on data, on late sizes and on dynamic input sizes."""
 
 import dataclasses
+import gc
 import math
 
 import pytest
@@ -282,3 +283,17 @@ def test_methods_keep_super_and_private_names_and_are_left_as_they_were():
     codes = Base.forward.__code__, Derived.forward.__code__, torch.cond.__code__
     check(Derived(), calls())
     assert codes == (Base.forward.__code__, Derived.forward.__code__, torch.cond.__code__)
+
+
+class Decorated(torch.nn.Module):
+    @torch.no_grad()
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x - 1
+
+
+def test_functions_are_found_after_a_server_froze_the_collector():
+    gc.freeze()
+    try:
+        check(Decorated(), [(torch.ones(2),), (-torch.ones(3),)])
+    finally:
+        gc.unfreeze()
