@@ -62,8 +62,11 @@ def to_executorch(
     payload = container.serialise(manifest, blobs)
     size = sum(map(len, payload))
     plan = schema.program(manifest["signature"], outputs, size)
-    files = {path: [pte.head(plan, size), *payload], library: [model.build().read_bytes()]}
-    _write_together(files | {sources / name: [text] for name, text in model.project(path.stem).items()})
+    files = {path: [pte.head(plan, size), *payload]}
+    files[library] = [model.build().read_bytes()]
+    for name, text in model.project(path.stem).items():
+        files[sources / name] = [text]
+    _write_together(files)
     print(summary.conversion_report(path, manifest), file=sys.stderr)
     return path
 

@@ -112,7 +112,7 @@ def _checked(capacity: Capacity, outputs: Sequence[Json]) -> Mapping[Any, int]:
 
 
 def _input_ranges(signature: Json, program: ir.Program) -> dict[Symbol, Range]:
-    ranges = {}
+    ranges: dict[Symbol, Range] = {}
     for each in signature["inputs"]:
         param = program.body.params[each["argument"]]
         pairs = (
