@@ -116,9 +116,10 @@ def abbreviated(integer: torch.SymInt) -> torch.SymInt:
     if not all(symbol.is_integer for symbol in symbols):
         return integer
     # Tracing to ATen has to find the name that Dynamo gave, though ranges have narrowed since.
-    keys = vars(integer.node.shape_env).setdefault("latebind_abbreviations", {})
+    shape_env: Any = integer.node.shape_env
+    keys = vars(shape_env).setdefault("latebind_abbreviations", {})
     if expr not in keys:
-        definition = (expr, symbols, integer.node.shape_env.bound_sympy(expr))
+        definition = (expr, symbols, shape_env.bound_sympy(expr))
         if definition not in _definitions:
             _definitions.append(definition)
         keys[expr] = _definitions.index(definition)
