@@ -52,6 +52,9 @@ class FakeWorld:
     def __init__(self) -> None:
         self.shape_env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        self.mode.cache_enabled = (
+            False  # With sizes that have no example, filling it costs more than it saves.
+        )
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
