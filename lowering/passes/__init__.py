@@ -9,6 +9,7 @@ from latebind.lowering import ir
 from latebind.lowering.passes.conflicts import resolve_conflicts
 from latebind.lowering.passes.copies import elide_copies
 from latebind.lowering.passes.dead_code import remove_dead_code
+from latebind.lowering.passes.empty_loops import guard_hoisted_loads
 from latebind.lowering.passes.epilogues import fold_epilogues
 from latebind.lowering.passes.filters import fuse_filters, short_circuit_filters
 from latebind.lowering.passes.hoisting import hoist_sizes
@@ -70,6 +71,7 @@ def optimise(
     choose_layouts(program)
     if not tuning.is_device:
         fold_epilogues(program)
+    guard_hoisted_loads(program)
     shape_reductions(program, tuning.reduction_chunk)
     after("shape_reductions", program)
     elide_copies(program)

@@ -210,3 +210,12 @@ def test_a_number_kept_between_calls_is_reported():
     with pytest.warns(UserWarning, match="changes `steps`"):
         latebind.export(model, rows(2)[0])
     assert model.steps == 0
+
+
+def test_writing_into_part_of_a_tensor_that_is_empty_both_ways():
+    def model(x):
+        kept = x[:, x.sum(0) > 0]
+        kept[1:, ::2] = 0
+        return kept
+
+    check(model, [(torch.randn(4, 5),), (torch.ones(0, 3),), (-torch.ones(1, 2),), (torch.ones(3, 0),)])

@@ -245,3 +245,11 @@ func(%x0: f32[s0]):
   yield %t1
 """,
     )
+
+
+def test_a_load_that_only_its_loop_makes_safe_is_guarded():
+    def scaled_by_first(x):
+        kept = x[x > 0].cumsum(0)
+        return (kept[:1] * kept).sum()
+
+    assert "[0] if (0 < u0) else 0" in ir_after("shape_reductions", scaled_by_first, torch.randn(8))

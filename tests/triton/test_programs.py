@@ -39,6 +39,14 @@ def test_sizes_stay_on_the_device_between_kernels(target):
     assert target.size_reads == 0
 
 
+def test_the_first_of_no_elements_is_not_read(target):
+    def scaled_by_first(x):
+        kept = x[x > 0].cumsum(0)
+        return (kept[:1] * kept).sum()
+
+    check(target, scaled_by_first, with_empty_selection(rows(3)))
+
+
 def test_gradients_through_a_filter(target):
     check(target, lambda x: x[x[:, 0] > 0].log_softmax(1).tanh(), with_empty_selection(rows(5)), grad=True)
 

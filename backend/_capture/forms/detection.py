@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from latebind._capture.operators import suppression
-from latebind._capture.table import dense, form, replaces, shape_rule
-from latebind._torch_private.abbreviations import has_abbreviation
-
-aten = torch.ops.aten
+from latebind._capture.table import dense, form, replaces
 
 
 @form(
@@ -25,14 +22,6 @@ def pool_regions(op: Any, input: Tensor, rois: Tensor, spatial_scale: Any, *sett
         rois = rois.float()
     scale = torch.scalar_tensor(spatial_scale, dtype=rois.dtype, device=rois.device)
     return op(input, torch.cat([rois[:, :1], rois[:, 1:] * scale], 1), 1.0, *settings)
-
-
-@shape_rule(aten.copy.default, aten.select_scatter.default, aten.slice_scatter.default, when=has_abbreviation)
-def written_into_batch(target: Tensor, *_: Any, **__: Any) -> Any:
-    """PyTorch's would guard on whether a resized image fills its padded batch."""
-    if any(isinstance(stride, int) and stride == 0 for stride in target.stride()):
-        return NotImplemented
-    return torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device=target.device)
 
 
 @replaces("torchvision.ops.boxes.batched_nms")

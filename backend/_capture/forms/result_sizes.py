@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._capture.table import dense, form, shape_rule
+from latebind._capture.table import dense, form, late, shape_rule
+from latebind._torch_private.abbreviations import has_abbreviation
 from latebind._torch_private.symbols import new_size
+
+aten = torch.ops.aten
 
 
 @shape_rule("torchvision::nms", when=dense)
@@ -16,6 +19,17 @@ def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """torchvision promises at least two boxes."""
     torch._check(dets.dim() == 2 and scores.dim() == 1, lambda: "nms takes [N, 4] boxes and [N] scores")
     return dets.new_empty(new_size(), dtype=torch.int64)
+
+
+@shape_rule(
+    *(op.default for op in (aten.copy, aten.diagonal_scatter, aten.select_scatter, aten.slice_scatter)),
+    when=lambda arguments: late(arguments) or has_abbreviation(arguments),
+)
+def written_into(target: Tensor, *_: Any, **__: Any) -> Any:
+    """PyTorch's asserts that the target has elements, and guards on whether a resized image fills it."""
+    if any(isinstance(stride, int) and stride == 0 for stride in target.stride()):
+        return NotImplemented
+    return torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device=target.device)
 
 
 @form("unique_consecutive", when=dense)
