@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from latebind._export import iterators
 from latebind._export.graphs import Region
 from latebind._export.heap import Contents, Heap, contents, read_cell, refill, write_cell
 from latebind._export.interruptions import Refusal
@@ -66,6 +67,7 @@ class State:
         items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
         self._heap = Heap([*others, *items, *roots], cells)
         self.initial = Outcome(values, {}, {})
+        self._positions = [iterators.position(value) for value in values]
         self.restore()
 
     def restore(self) -> dict[int, Contents]:
@@ -82,7 +84,11 @@ class State:
         """Undoes what a region did, and returns it. `ignored` has the ids of cells of no more use."""
         values = [Missing.IGNORED if id(cell) in ignored else read_cell(cell) for cell in self.cells]
         for n, first in enumerate(self.initial.variables):
-            if self._private[n] and _has_same_items(first, values[n]):
+            if iterators.position(first) != self._positions[n]:
+                spoiled = self.initial.variables[n] = iterators.Spoiled()
+                self._positions[n] = iterators.position(spoiled)
+                values[n] = spoiled if values[n] is first else values[n]
+            elif self._private[n] and _has_same_items(first, values[n]):
                 values[n] = first
         return Outcome(values, self.restore(), self.recorder.memories.undo(region))
 

@@ -202,3 +202,15 @@ class BusyExperts(torch.nn.Module):
 
 def test_modules_and_weights_indexed_by_data():
     check(BusyExperts(), calls())
+
+
+def test_a_loop_over_a_named_iterator_may_stop_on_data():
+    def model(x):
+        steps = zip([1, 2, 3], [4, 5, 6], strict=True)
+        for scale, shift in steps:
+            if x.sum() > 20:
+                break
+            x = x * scale + shift
+        return x
+
+    check(model, [(torch.ones(n),) for n in (3, 0, 1, 30)])

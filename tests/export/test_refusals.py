@@ -68,6 +68,13 @@ def shared_list_grows(x):
     return torch.cat(alias)
 
 
+def iterator_advances_on_one_path(x):
+    scales = iter([2, 3])
+    if x.sum() > 0:
+        x = x * next(scales)
+    return x + next(scales)  # here
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
@@ -81,6 +88,7 @@ def shared_list_grows(x):
         (rank_from_a_dynamic_size, r"x.shape\[0\] == 1"),
         (swallows_errors, "give squeeze its dimension"),
         (shared_list_grows, "only one local variable"),
+        (iterator_advances_on_one_path, "how far it has advanced"),
     ],
 )
 def test_refusal_names_the_line(function, words):
