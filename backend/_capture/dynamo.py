@@ -21,6 +21,7 @@ from latebind._capture.refusal import refusal
 from latebind._capture.table import REPLACEMENTS, Function, late
 from latebind._capture.whole_call import is_repeatable
 from latebind._torch_private import (
+    breaks_at_questions,
     breaks_in_loops,
     cached_row_lengths,
     contiguity,
@@ -49,6 +50,7 @@ def install(backend_type: type) -> None:
     contiguity.install()
     size_listener.install()
     layout_guards.install()
+    breaks_at_questions.install()
     breaks_in_loops.install()
     module_floats.install()
     jagged_tangents.install()

@@ -105,6 +105,20 @@ def test_what_is_refused_breaks_the_graph_without_fullgraph(function):
         compiled.agrees(*call)
 
 
+def test_a_list_of_late_length_breaks_the_graph_or_is_refused():
+    def pieces(x):
+        lengths = (x[:, 0] > 0).nonzero()[:, 0]
+        return x.sin().flatten()[: sum(lengths.tolist())]
+
+    compiled = Compiled(pieces, fullgraph=False)
+    for call in signed_inputs():
+        compiled.agrees(*call)
+    assert "nonzero" in compiled.operators()[0]
+    torch._dynamo.reset()
+    with pytest.raises(CaptureError, match="tolist"):
+        torch.compile(pieces, backend="latebind", fullgraph=True)(*signed_inputs()[0])
+
+
 def test_the_code_before_a_loop_with_a_break_is_compiled():
     def skip_empty(x):
         x = x.sin() * 2
