@@ -6,13 +6,23 @@ from collections.abc import Collection
 
 import sympy
 
-from latebind.lowering import sizes
+from latebind.lowering import ir, sizes
 from latebind.lowering.sizes import FloorDiv, Max, Min, Size, Symbol
 
 
 def upper_bound(size: Size, unknown: Collection[Symbol]) -> Size | None:
     """A bound in which none of the `unknown` symbols occurs, if one is proven."""
     return _bound(size, unknown, True)
+
+
+def bypass_removed_sizes(program: ir.Program) -> None:
+    """Restates the bounds that name a size which is no longer computed, such as a fused filter's count."""
+    definitions = [*(r for op in ir.all_ops(program.body) for r in op.results), *ir.input_symbols(program)]
+    definitions += (param for block in ir.all_blocks(program.body) for param in block.params)
+    defined = {each for each in definitions if isinstance(each, Symbol)}
+    for symbol in defined:
+        while symbol.upper is not None and (removed := symbol.upper.free_symbols - defined):
+            symbol.upper = upper_bound(symbol.upper, removed)
 
 
 def is_worth_bounding(size: Size, unknown: Collection[Symbol]) -> bool:

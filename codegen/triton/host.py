@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from latebind.codegen.nests import Nest, nest_of
-from latebind.codegen.triton import kernels, syntax, tiling
+from latebind.codegen.triton import bounds, kernels, syntax, tiling
 from latebind.codegen.triton.host_numbers import size_text
 from latebind.codegen.triton.kernels import KernelPrinter
 from latebind.codegen.triton.launches import LaunchPrinter
@@ -46,6 +46,7 @@ class TritonProgram:
 
 def print_program(program: ir.Program, device: torch.device) -> TritonProgram:
     """`device` is where the kernels run: the CPU, if they are interpreted."""
+    bounds.bypass_removed_sizes(program)
     return _HostPrinter(program, device).print()
 
 

@@ -37,6 +37,10 @@ class ShapeCheckingInterpreter(Interpreter):
 
     def run_node(self, node):
         result = super().run_node(node)
+        if (
+            node.target is torch.ops.aten.native_dropout.default
+        ):  # ATen gives an empty mask the input's dtype.
+            result = result[0], result[1].bool()
         traced, actual = tree_leaves(node.meta.get("val")), tree_leaves(result)
         if node.op != "output" and len(traced) == len(actual):
             for fake, real in zip(traced, actual, strict=True):

@@ -154,6 +154,7 @@ ORDER = [
     lambda tied: (torch.isin(tied, 1), torch.isin(1, tied)),
     lambda tied: (tied.detach().histc(4), tied.detach().histc(3, 0.5, 2)),
     lambda boxes, vector: torchvision.ops.nms(boxes, vector, 0.2),
+    lambda boxes, vector: torchvision.ops.batched_nms(boxes, vector, (vector > 0).long(), 0.2),
 ]
 
 SELECTION = [

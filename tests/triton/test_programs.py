@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from latebind._capture.operators import segment_attention
 from latebind.lowering.library import ROUTINES
+from latebind.lowering.library.random_numbers import DRAWS
 from latebind.runtime_ext.gpu import library
 
 
@@ -45,6 +46,15 @@ def test_the_first_of_no_elements_is_not_read(target):
         return (kept[:1] * kept).sum()
 
     check(target, scaled_by_first, with_empty_selection(rows(3)))
+
+
+def test_a_count_bounded_by_one_that_is_no_longer_computed(target):
+    def share(x):
+        ones = x.new_ones(x[x > 0].shape[0], 1)
+        shifted = ones + (ones % 2 == 0)
+        return (shifted / 4)[shifted > 0].mean()
+
+    target.check(share, rows(3))
 
 
 def test_gradients_through_a_filter(target):
@@ -168,7 +178,8 @@ def test_unique_rows(target):
 
 
 def test_every_library_routine_is_implemented_or_lowered_around():
-    assert set(ROUTINES) - set(library.__all__) == {"dense_ranks"}
+    made_by_a_cpu_pass = {"int8_linear", "int8_convolution"}
+    assert set(ROUTINES) - set(library.__all__) == {"dense_ranks", *DRAWS, *made_by_a_cpu_pass}
 
 
 def test_convolutions_and_their_gradients(target):
