@@ -6,9 +6,10 @@ In `(x[:1] * x).sum()`, `x[0]` is the same at every step, and does not exist whe
 from __future__ import annotations
 
 import functools
+import operator
 
 from latebind.lowering import ir, positions, scalar, sizes
-from latebind.lowering.expr import Expr, Load, Reduce, walk
+from latebind.lowering.expr import Expr, Guard, Index, Load, Reduce, walk
 from latebind.lowering.sizes import Symbol
 
 
@@ -19,21 +20,31 @@ def guard_hoisted_loads(program: ir.Program) -> None:
             may_be_zero = {
                 s for var in inner if not sizes.at_most(1, var.extent) for s in var.extent.free_symbols
             }
-            guarded = functools.partial(_guarded, may_be_zero)
+            guarded = functools.partial(_guarded, may_be_zero, {})
             if any(guarded(expr) is not expr for expr in walk(op.expressions)):
                 op.replace_operands(scalar.rewriter(guarded))
 
 
-def _guarded(may_be_zero: set[Symbol], expr: Expr) -> Expr:
-    if not isinstance(expr, Load):
+def _guarded(may_be_zero: set[Symbol], conditions: dict[Expr, Expr], expr: Expr) -> Expr:
+    """`conditions` has those of the guards made so far. What is reached through one needs it too."""
+    if not isinstance(expr, Load | Index):
         return expr
-    for index, extent in zip(expr.indices, expr.value.shape, strict=True):
-        is_fixed = positions.as_size(index) is not None
-        if (
-            is_fixed
-            and not may_be_zero.isdisjoint(extent.free_symbols)
-            and not positions.within(index, extent)
-        ):
-            exists = scalar.lift(expr.value.numel) > 0
-            return scalar.guard(exists, expr, scalar.const(0, expr.dtype))
-    return expr
+    needed = [conditions[part] for part in walk(expr.children) if part in conditions] if conditions else []
+    if isinstance(expr, Load) and _may_be_missing(expr, may_be_zero):
+        needed.append(scalar.lift(expr.value.numel) > 0)
+    if not needed:
+        return expr
+    condition = functools.reduce(operator.and_, dict.fromkeys(needed))
+    guarded = scalar.guard(condition, expr, scalar.const(0, expr.dtype))
+    if isinstance(guarded, Guard):
+        conditions[guarded] = condition
+    return guarded
+
+
+def _may_be_missing(load: Load, may_be_zero: set[Symbol]) -> bool:
+    return any(
+        positions.as_size(index) is not None
+        and not may_be_zero.isdisjoint(extent.free_symbols)
+        and not positions.within(index, extent)
+        for index, extent in zip(load.indices, load.value.shape, strict=True)
+    )

@@ -43,7 +43,8 @@ def test_sizes_stay_on_the_device_between_kernels(target):
 def test_the_first_of_no_elements_is_not_read(target):
     def scaled_by_first(x):
         kept = x[x > 0].cumsum(0)
-        return (kept[:1] * kept).sum()
+        distinct = (x[x > 0] * 3).long().unique()
+        return (kept[:1] * kept).sum(), (distinct[:1] * distinct).sum()
 
     check(target, scaled_by_first, with_empty_selection(rows(3)))
 
