@@ -78,6 +78,11 @@ def _select(b: Builder, x: Value, indices: Sequence[Value | None]) -> _Selection
         return [by_dim[dim] for dim in range(x.rank)]
 
     kept = [x.shape[dim] for dim in others]
+    if not sizes.at_most(1, sizes.product(kept)):  # Slices with no elements would check no index.
+        for _, covered, from_mask in pickers:
+            if not from_mask:
+                can_pick = (scalar.lift(x.shape[covered.start]) > 0) | scalar.eq(sizes.product(common), 0)
+                b.check(can_pick, "an index is out of bounds for a dimension of size 0", error=IndexError)
     unique = any(from_mask and index.shape == common for index, _, from_mask in pickers)
     return _Selection((*kept[:at], *common, *kept[at:]), source, unique)
 

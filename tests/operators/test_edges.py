@@ -116,3 +116,12 @@ def test_batch_norm_updates_its_statistics_at_any_size():
 
     calls = [(torch.randn(n, 2, 5, n + 1), torch.randn(2), torch.rand(2)) for n in (3, 6)]
     assert_agrees(Interpreted(function), function, calls)
+
+
+def test_indexing_no_rows_raises_even_if_there_are_no_columns(compiled):
+    def first(x, rows, columns):
+        return x[rows][:, columns][torch.tensor([0])]
+
+    some, none = torch.tensor([True, False, True]), torch.zeros(3, dtype=torch.bool)
+    calls = [(torch.randn(3, 3), rows, columns) for rows in (some, none) for columns in (some, none)]
+    assert_agrees(compiled(first), first, calls)
