@@ -38,14 +38,17 @@ class Answers:
         is_condition = not isinstance(question, sympy.Expr)
         if is_condition and (known := self.world.decide(question, self.graphs.region.facts)) is not None:
             return sympy.sympify(known)
-        frame = next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
-        if frame is not None and can_convert(frame):
+        if (frame := _asking_frame()) is not None and can_convert(frame):
             return self._guess(question, frame)
         if (example := self._narrow(question, is_condition)) is not None:
             return example
         if not self.inside_pytorch:  # where there are other ways to trace the call
             raise self.refusal(question)
         return None
+
+    def convert_caller(self) -> None:
+        if (frame := _asking_frame()) is not None and can_convert(frame):
+            self.requests.append(NeedsConversion(frame))
 
     def _guess(self, question: Any, frame: types.FrameType) -> Any:
         """This trace is lost, but going on with any answer finds more functions to convert for the next."""
@@ -76,7 +79,7 @@ class Answers:
         return example
 
     def _has_no_source(self) -> bool:
-        frame = next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
+        frame = _asking_frame()
         if self.inside_pytorch or frame is None:
             return False
         return not frame.f_code.co_qualname.endswith(CONVERTED)
@@ -133,6 +136,10 @@ class Answers:
             return
         if older.free_symbols and (older.is_Symbol or newer not in self.inputs.symbols):
             self.world.identify(newer, older)
+
+
+def _asking_frame() -> types.FrameType | None:
+    return next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
 
 
 def _age(expr: Any) -> int:

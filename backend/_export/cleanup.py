@@ -12,7 +12,7 @@ from torch import fx
 from latebind._export.operators import BRANCH, JAGGED_PARTS, LOOP
 from latebind._torch_private.schemas import OpOverload, returns_nothing
 
-_FIRST_OPERAND = 3  # of both region operators
+FIRST_OPERAND = 3  # of both region operators
 
 
 def subgraphs(node: fx.Node) -> list[fx.Graph]:
@@ -60,7 +60,7 @@ def _prune_region(node: Any) -> None:
         zip(*(graph.find_nodes(op="placeholder") for graph in graphs), strict=True)
     ):
         if (position < carried and position in kept) or any(param.users for param in params):
-            operands.append(node.args[_FIRST_OPERAND + position])
+            operands.append(node.args[FIRST_OPERAND + position])
         else:
             for param in params:
                 param.graph.erase_node(param)

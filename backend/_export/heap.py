@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import logging
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,12 +82,15 @@ class Heap:
     def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
         self.reached: dict[int, Any] = {id(each): each for each in skipped}
         self.before: dict[int, Contents] = {}
+        self.held_iterators: list[Iterator[Any]] = []  # those that are not just roots
         pending = list(roots)
         while pending:
             item = pending.pop()
             if not isinstance(item, _OPAQUE) and id(item) not in self.reached:
                 self.reached[id(item)] = item
-                pending += self._visit(item)
+                held = self._visit(item)
+                self.held_iterators += [each for each in held if isinstance(each, Iterator)]
+                pending += held
 
     def _visit(self, item: Any) -> Sequence[Any]:
         if isinstance(item, torch.nn.Module):
@@ -95,7 +98,7 @@ class Heap:
             attributes = vars(item)
             self.reached[id(attributes)], self.before[id(attributes)] = attributes, contents(attributes)
             return [value for name, value in attributes.items() if "_hooks" not in name]
-        if isinstance(item, types.MethodType | types.BuiltinMethodType):
+        if isinstance(item, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
             return [item.__self__]
         if isinstance(item, types.FunctionType):
             return item.__closure__ or ()
@@ -104,7 +107,9 @@ class Heap:
             self.before[id(item)] = contents(item)
             found += self.before[id(item)].values
         if isinstance(item, Globals):
-            return [value for value in found if isinstance(value, list | dict | set | torch.nn.Module)]
+            return [
+                value for value in found if isinstance(value, list | dict | set | Iterator | torch.nn.Module)
+            ]
         return [*found, vars(item)] if hasattr(item, "__dict__") else found
 
     def changes(self) -> dict[int, Contents]:

@@ -31,12 +31,18 @@ def position(value: Any) -> list[Any] | None:
     return found
 
 
+def refuse() -> NoReturn:
+    raise Refusal(
+        "cannot export this use of an iterator: how far it has advanced depends on data.",
+        "Put its items in a list, and index that with a counter.",
+    )
+
+
 class Spoiled:
+    """Takes the place of a local variable's iterator, which is harmless if it is never used again."""
+
     def __iter__(self) -> Spoiled:
         return self
 
     def __next__(self) -> NoReturn:
-        raise Refusal(
-            "cannot export this use of an iterator: how far it has advanced depends on data.",
-            "Put its items in a list, and index that with a counter.",
-        )
+        refuse()

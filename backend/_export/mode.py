@@ -91,6 +91,8 @@ class ExportMode(TorchFunctionMode):
             return custom_operators.trace_through(self.answers.inputs, func, args, kwargs)
         if any(isinstance(x, GrowingList) for x in (*args, *kwargs.values())):
             return _with_growing_list(func, *args, **kwargs)
+        if func is Tensor.__format__ and _is_integer(args[0]):  # The string may be a key.
+            self.answers.convert_caller()
         if func in (torch.equal, Tensor.equal):
             return _equal(*args, **kwargs)
         if func in (torch.allclose, Tensor.allclose):

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from latebind._export.heap import Contents, Heap
 from latebind._export.interruptions import Refusal
+from latebind._export.lineage import is_kept_or_rebuilt
 from latebind._export.memory import Memory, Uncertain
 from latebind._export.operators import JAGGED
 from latebind._export.recorder import Recorder
@@ -45,37 +46,57 @@ def _assignments(
     recorder: Recorder, model: Heap, location: Location | None
 ) -> Iterator[tuple[Memory, Tensor]]:
     """The tensors that the model read, and then replaced by others for its next call."""
-    for key, after in model.changes().items():
-        before = model.before[key]
-        for name, old in _entries(before).items():
-            new: Any = _entries(after).get(name)
-            if new is old or not (isinstance(old, Tensor) and recorder.has_met(old)):
-                continue
-            if new is recorder.fake(old):
-                continue
-            is_alike = isinstance(new, Tensor) and (new.dtype, new.dim()) == (old.dtype, old.dim())
-            if not (is_alike and all(known(a == b) for a, b in zip(new.shape, old.shape, strict=True))):
-                raise Refusal(
-                    f"cannot export a model that replaces `{name}` by a tensor of another size or dtype.",
-                    "Keep it in a buffer of fixed size, or pass it in and return it.",
-                    location,
-                )
+    for name, old, new in _changes(model):
+        if not _is_replaced(recorder, old, new):
+            continue
+        if _is_alike(old, new):
             yield recorder.view_of(old).memory, new
+        elif not _is_regrown_table(recorder, old, new):
+            raise Refusal(
+                f"cannot export a model that replaces `{name}` by a tensor of another size or dtype.",
+                "Keep it in a buffer of fixed size, or pass it in and return it.",
+                location,
+            )
 
 
-def forgotten_attributes(model: Heap) -> list[str]:
+def _changes(model: Heap) -> Iterator[tuple[Any, Any, Any]]:
+    """The name, the old value and the new value of each attribute or item of a changed object."""
+    for key, after in model.changes().items():
+        entries = _entries(after)
+        yield from ((name, old, entries.get(name)) for name, old in _entries(model.before[key]).items())
+
+
+def _is_replaced(recorder: Recorder, old: Any, new: Any) -> bool:
+    was_read = isinstance(old, Tensor) and recorder.has_met(old)
+    return was_read and new is not old and new is not recorder.fake(old)
+
+
+def _is_alike(old: Tensor, new: Any) -> bool:
+    is_same_kind = isinstance(new, Tensor) and (new.dtype, new.dim()) == (old.dtype, old.dim())
+    return is_same_kind and all(known(a == b) for a, b in zip(new.shape, old.shape, strict=True))
+
+
+def _is_regrown_table(recorder: Recorder, old: Tensor, new: Any) -> bool:
+    """Such as position codes that are computed again for a longer input. They remember no input's data."""
+    inputs = recorder.inputs.keys() - recorder.held.keys()
+    return isinstance(new, Tensor) and is_kept_or_rebuilt(
+        recorder.node_of(new), recorder.node_of(old), inputs
+    )
+
+
+def forgotten_attributes(recorder: Recorder, model: Heap) -> list[str]:
     """Those that an eager call leaves changed for the next one, and that a program cannot keep."""
     return [
         name
-        for key, after in model.changes().items()
-        for name, old in _entries(model.before[key]).items()
-        if isinstance(name, str) and _is_forgotten(old, _entries(after).get(name, old))
+        for name, old, new in _changes(model)
+        if (isinstance(name, str) and _is_forgotten(old, new))
+        or (_is_replaced(recorder, old, new) and not _is_alike(old, new))
     ]
 
 
 def _is_forgotten(old: Any, new: Any) -> bool:
     if type(old) in (int, float):
-        return isinstance(new, (Tensor, *SYMBOLIC)) or new != old
+        return isinstance(new, (Tensor, *SYMBOLIC)) or new not in (old, None)
     return old is None and isinstance(new, (Tensor, *SYMBOLIC))
 
 

@@ -247,6 +247,16 @@ class _Function(ast.NodeTransformer):
             node.value = self.expression("RUNTIME.subscripted(FRAME, VALUE)", node, VALUE=node.value)
         return node
 
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        parts = []
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                part.value = self.visit(part.value)
+                is_plain = part.conversion == -1 and part.format_spec is None
+                part = part.value if is_plain else ast.copy_location(ast.JoinedStr([part]), node)
+            parts.append(part)
+        return self.expression("RUNTIME.spelled(PARTS)", node, PARTS=ast.List(parts, ast.Load()))
+
     def visit_Call(self, node: ast.Call, is_stored: bool = False) -> Any:
         if getattr(node.func, "id", None) == "super" and not node.args and parameters(self.node):
             return self.expression(f"super(__class__, {parameters(self.node)[0]})", node)

@@ -56,6 +56,11 @@ def as_integer(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) and is_traced(value) else value
 
 
+def as_number(value: Any) -> Any:
+    value = as_integer(value)
+    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
+
+
 def range_(*bounds: Any) -> Any:
     bounds = tuple(map(as_integer, bounds))
     if not is_late(bounds):

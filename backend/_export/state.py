@@ -68,6 +68,7 @@ class State:
         self._heap = Heap([*others, *items, *roots], cells)
         self.initial = Outcome(values, {}, {})
         self._positions = [iterators.position(value) for value in values]
+        self._held_positions = list(map(iterators.position, self._heap.held_iterators))
         self.restore()
 
     def restore(self) -> dict[int, Contents]:
@@ -82,6 +83,8 @@ class State:
 
     def leave(self, region: Region, ignored: Collection[int] = ()) -> Outcome:
         """Undoes what a region did, and returns it. `ignored` has the ids of cells of no more use."""
+        if list(map(iterators.position, self._heap.held_iterators)) != self._held_positions:
+            iterators.refuse()
         values = [Missing.IGNORED if id(cell) in ignored else read_cell(cell) for cell in self.cells]
         for n, first in enumerate(self.initial.variables):
             if iterators.position(first) != self._positions[n]:

@@ -7,17 +7,18 @@ import inspect
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latebind._export import sequences
+from latebind._export import lookups, sequences, spelling
 from latebind._export.frames import Frame, Generated
+from latebind._export.heap import read_cell
 from latebind._export.recorder import active
-from latebind._export.regions import assume
-from latebind._export.sequences import Counted, as_counted, as_integer, has_late_length
+from latebind._export.sequences import Counted, as_counted, as_number, has_late_length
 from latebind._export.values import GrowingList
 from latebind._export.variables import is_traced, negation, read, truth
 from latebind._torch_private.fake_tensors import SYMBOLIC
@@ -31,16 +32,11 @@ def _len(items: Any) -> Any:
     return len(items) if counted is None else counted.length
 
 
-def _number(value: Any) -> Any:
-    value = as_integer(value)
-    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
-
-
 def _converting(plain: Function, symbolic: Function) -> Function:
     def convert(*args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not is_traced(args[0]):
             return plain(*args, **kwargs)
-        value = _number(args[0])
+        value = as_number(args[0])
         return symbolic(value) if isinstance(value, SYMBOLIC) else plain(value)
 
     return convert
@@ -50,7 +46,7 @@ def _in_double(plain: Function, on_tensors: Function) -> Function:
     def compute(*args: Any) -> Any:
         if not any(map(is_traced, args)):
             return plain(*args)
-        return on_tensors(*(torch.scalar_tensor(_number(x), dtype=torch.float64) for x in args)).item()
+        return on_tensors(*(torch.scalar_tensor(as_number(x), dtype=torch.float64) for x in args)).item()
 
     return compute
 
@@ -86,7 +82,7 @@ def _tuple(frame: Frame, items: Any = ()) -> Any:
 def _sum(frame: Frame, items: Any, start: Any = 0) -> Any:
     items = _all_items(frame, items)
     if not isinstance(items, GrowingList):
-        return sum((_number(x) if isinstance(x, torch.SymBool) else x for x in items), start)
+        return sum((as_number(x) if isinstance(x, torch.SymBool) else x for x in items), start)
     total = items.stacked().sum(0)
     return start + (total.item() if items.of_numbers else total)
 
@@ -134,6 +130,30 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
     return extreme
 
 
+def _get(_: Frame, get: Any, key: Any, default: Any = None) -> Any:
+    spelling.refuse_if_among(key, get.__self__)
+    return get(key, default)
+
+
+def _hasattr(owner: Any, name: str) -> bool:
+    if isinstance(name, spelling.Spelled):
+        spelling.refuse_if_among(name, lookups.attribute_names(owner))
+    return hasattr(owner, name)
+
+
+def _extend(frame: Frame, extend: Any, items: Any) -> None:
+    """A plain list cannot take an unknown number of items, so a GrowingList takes its place."""
+    if not has_late_length(items):
+        return extend(items)
+    # The variable, the bound method and this call's argument.
+    is_private = sys.getrefcount(extend.__self__) == 3
+    cells = [cell for cell in frame.cells() if read_cell(cell) is extend.__self__]
+    added = _all_items(frame, items)
+    if not (is_private and cells):
+        added.refuse()
+    cells[0].cell_contents = extend.__self__ + added
+
+
 _MATH = """
     acos asin atan atan2 cos cosh erf exp expm1 hypot isfinite isinf isnan log10 log1p log2 pow sin sinh
     sqrt tan tanh
@@ -142,6 +162,7 @@ _FUNCTIONS: dict[Any, Function] = {
     bool: _converting(bool, truth),
     enumerate: sequences.enumerate_,
     float: _converting(float, torch.sym_float),
+    hasattr: _hasattr,
     int: _converting(int, torch.sym_int),
     isinstance: _isinstance,
     itertools.count: sequences.count_,
@@ -153,6 +174,7 @@ _FUNCTIONS: dict[Any, Function] = {
     operator.index: _converting(operator.index, torch.sym_int),
     range: sequences.range_,
     reversed: sequences.reversed_,
+    str: spelling.str_,
     torch.split: lambda tensor, split_size_or_sections, dim=0: sequences.split(
         tensor, split_size_or_sections, dim
     ),
@@ -163,6 +185,7 @@ _FUNCTIONS: dict[Any, Function] = {
 _WITH_FRAME: dict[Any, Function] = {
     all: _all,
     any: _any,
+    getattr: lookups.getattr_,
     list: _list,
     max: _extreme(max, torch.sym_max, operator.gt),
     min: _extreme(min, torch.sym_min, operator.lt),
@@ -174,6 +197,7 @@ _METHODS: dict[str, Function] = {
     "tolist": sequences.tolist,
     "unbind": sequences.unbind,
 }
+_CONTAINER_METHODS: dict[str, Function] = {"dict.get": _get, "list.extend": _extend}
 _BY_IDENTITY = {id(function): substitute for function, substitute in _FUNCTIONS.items()}
 _BY_IDENTITY_WITH_FRAME = {id(function): substitute for function, substitute in _WITH_FRAME.items()}
 
@@ -187,44 +211,10 @@ def callee(frame: Frame, function: Any) -> Any:
         receiver = getattr(function, "__self__", None)
         if isinstance(receiver, Tensor) and not receiver.is_nested:
             return functools.partial(_METHODS[function.__name__], receiver)
+    if inspect.isbuiltin(function) and (method := _CONTAINER_METHODS.get(function.__qualname__)):
+        return functools.partial(method, frame, function)
     if function is torch.cat or function is torch.stack:
         return lambda tensors, *args, **kwargs: function(
             _all_items(frame, tensors) if isinstance(tensors, Counted) else tensors, *args, **kwargs
         )
     return _BY_IDENTITY.get(id(function), function)
-
-
-def subscripted(frame: Frame, container: Any) -> Any:
-    is_listed = type(container) in (list, tuple) or isinstance(
-        container, torch.nn.ModuleList | torch.nn.ParameterList
-    )
-    return _Listed(frame, container) if is_listed else container
-
-
-class _Listed:
-    """A list that data may index: a branch for each item."""
-
-    def __init__(self, frame: Frame, items: Any) -> None:
-        self.frame, self.items = frame, items
-
-    def __getitem__(self, index: Any) -> Any:
-        index, count = _number(index), len(self.items)
-        if not isinstance(index, torch.SymInt):
-            return self.items[index]
-        assume((index >= -count) & (index < count), "IndexError: list index out of range")
-        position, items = index % count, list(self.items)
-        if all(map(callable, items)):
-            return lambda *args, **kwargs: read(
-                self._select(position, lambda n: items[n](*args, **kwargs), 0, count), "this call's result"
-            )
-        return read(self._select(position, items.__getitem__, 0, count), "this item")
-
-    def _select(self, position: Any, item: Function, start: int, end: int) -> Any:
-        if end - start == 1:
-            return item(start)
-        middle = (start + end) // 2
-        return self.frame.choose(
-            truth(position < middle),
-            lambda: self._select(position, item, start, middle),
-            lambda: self._select(position, item, middle, end),
-        )

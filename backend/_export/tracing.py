@@ -111,8 +111,9 @@ def _attempt(
         try:
             with FormMode(), ExportMode(answers):
                 result = model(*args, **kwargs)
+                forgotten = outputs.forgotten_attributes(recorder, heap)
                 out_spec = outputs.finish(recorder, result, heap, _location_of(model))
-            for name in outputs.forgotten_attributes(heap):
+            for name in forgotten:
                 answers.notices[
                     f"the model changes `{name}`, but each exported call starts from its present value"
                 ] = None

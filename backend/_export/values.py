@@ -72,7 +72,19 @@ class GrowingList(list[Any]):
         self.tail.append(item)
 
     def extend(self, items: Iterable[Any]) -> None:
-        self.tail.extend(items)
+        if not isinstance(items, GrowingList):
+            return self.tail.extend(items)
+        if (self.of_numbers, self.head.dtype) != (items.of_numbers, items.head.dtype):
+            self.refuse()
+        axis = items.axis if self.axis is None else self.axis
+        if items.axis not in (None, axis):
+            self.refuse()
+        parts = [gather(each, (), self.head, axis) for each in (self, items)]
+        self._become(torch.cat(parts, axis or 0), self.size() + items.size(), axis)
+
+    def _become(self, head: Tensor, length: Size, axis: int | None) -> None:
+        list.__setitem__(self, 0, head)
+        self.head, self.length, self.axis, self.tail = head, length, axis, []
 
     def __iadd__(self, items: Iterable[Any]) -> GrowingList:
         self.extend(items)
@@ -80,6 +92,23 @@ class GrowingList(list[Any]):
 
     def __add__(self, items: list[Any]) -> GrowingList:
         return self.copy().__iadd__(items)
+
+    def __radd__(self, items: list[Any]) -> GrowingList:
+        if type(items) is not list or not all(map(self._can_hold, items)):
+            self.refuse()
+        result = self.copy()
+        if items:
+            parts = [gather(each, (), self.head, self.axis) for each in (items, self)]
+            result._become(torch.cat(parts, self.axis or 0), len(items) + self.size(), self.axis)
+        return result
+
+    def _can_hold(self, item: Any) -> bool:
+        if not self.of_numbers:
+            return isinstance(item, Tensor) and item.dtype == self.head.dtype
+        is_integer = isinstance(item, int | torch.SymInt) and self.head.dtype == torch.int64
+        return is_integer or (
+            isinstance(item, int | float | torch.SymFloat) and self.head.is_floating_point()
+        )
 
     def size(self) -> Size:
         return self.length + len(self.tail)
@@ -117,11 +146,11 @@ class GrowingList(list[Any]):
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise Refusal(
             "cannot export this use of a list whose length depends on data.",
-            "Such a list can be appended to, measured, and passed to torch.cat or torch.stack. "
+            "Such a list can be appended to, extended, measured, and passed to torch.cat or torch.stack. "
             "Join it into a tensor first.",
         )
 
-    __contains__ = __delitem__ = __eq__ = __mul__ = __ne__ = __radd__ = __reversed__ = refuse
+    __contains__ = __delitem__ = __eq__ = __mul__ = __ne__ = __reversed__ = refuse
     __rmul__ = __setitem__ = clear = count = index = insert = pop = remove = reverse = sort = refuse
 
 

@@ -13,6 +13,7 @@ from latebind._export.interruptions import Disagreement
 from latebind._export.joining import Fork
 from latebind._export.recorder import active
 from latebind._export.regions import assume, decide
+from latebind._export.spelling import refuse_if_among
 from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind.lowering.errors import Location
@@ -94,7 +95,13 @@ def _holds_symbols(value: Any) -> bool:
     return type(value) in (tuple, list, torch.Size) and any(isinstance(item, SYMBOLIC) for item in value)
 
 
+def _refuse_equal_spelling(first: Any, second: Any) -> None:
+    refuse_if_among(first, [second])
+    refuse_if_among(second, [first])
+
+
 def eq(first: Any, second: Any) -> Any:
+    _refuse_equal_spelling(first, second)
     are_alike = any(isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list))
     if not (are_alike and (_holds_symbols(first) or _holds_symbols(second))):
         return first == second
@@ -104,11 +111,13 @@ def eq(first: Any, second: Any) -> Any:
 
 
 def ne(first: Any, second: Any) -> Any:
+    _refuse_equal_spelling(first, second)
     is_symbolic = _holds_symbols(first) or _holds_symbols(second)
     return negation(truth(eq(first, second))) if is_symbolic else first != second
 
 
 def contains(item: Any, container: Any) -> Any:
+    refuse_if_among(item, container)
     if isinstance(container, GrowingList):
         container = container.stacked()
     if isinstance(container, Tensor) and is_traced(container):

@@ -1,5 +1,8 @@
 """What cannot be captured is refused, with the line at fault and a way out."""
 
+import itertools
+import types
+
 import pytest
 import torch
 from torch.export import Dim
@@ -75,6 +78,22 @@ def iterator_advances_on_one_path(x):
     return x + next(scales)  # here
 
 
+def iterator_in_an_attribute_advances(x):
+    holder = types.SimpleNamespace(scales=iter([2, 3]))
+    if x.sum() > 0:  # here
+        x = x * next(holder.scales)
+    return x + next(holder.scales)
+
+
+STEPS = itertools.count()
+
+
+def global_iterator_advances(x):
+    if x.sum() > 0:  # here
+        x = x * next(STEPS)
+    return x + next(STEPS)
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
@@ -89,6 +108,8 @@ def iterator_advances_on_one_path(x):
         (swallows_errors, "give squeeze its dimension"),
         (shared_list_grows, "only one local variable"),
         (iterator_advances_on_one_path, "how far it has advanced"),
+        (iterator_in_an_attribute_advances, "how far it has advanced"),
+        (global_iterator_advances, "how far it has advanced"),
     ],
 )
 def test_refusal_names_the_line(function, words):

@@ -212,6 +212,30 @@ def test_a_number_kept_between_calls_is_reported():
     assert model.steps == 0
 
 
+class GrowsItsTable(torch.nn.Module):
+    def __init__(self, grown):
+        super().__init__()
+        self.table, self.grown = torch.arange(2.0).sin(), grown
+
+    def forward(self, x):
+        kept = x[x > 0]
+        if len(kept) > len(self.table):
+            self.table = self.grown(self.table, kept)
+        return kept + self.table[: len(kept)]
+
+
+def test_a_table_that_is_rebuilt_for_a_longer_input():
+    model = GrowsItsTable(lambda table, x: torch.arange(len(x)).to(table.dtype).sin())
+    with pytest.warns(UserWarning, match="changes `table`"):
+        check(model, [(torch.ones(n),) for n in (2, 0, 9, 1, 5)])
+
+
+@pytest.mark.parametrize("grown", [lambda table, x: x.cos(), lambda table, x: table.repeat(len(x))])
+def test_a_tensor_that_grows_from_data_is_refused(grown):
+    with pytest.raises(latebind.CaptureError, match="replaces `table`"):
+        latebind.export(GrowsItsTable(grown), (torch.ones(3),))
+
+
 def test_writing_into_part_of_a_tensor_that_is_empty_both_ways():
     def model(x):
         kept = x[:, x.sum(0) > 0]
