@@ -16,6 +16,7 @@ import time
 import warnings
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 from operators.opinfo.checking import FAULTS, OUTCOMES, Checker, Verdict
@@ -86,6 +87,18 @@ def supervise(options, journal, ops):
         again.pop(key, None)
 
 
+def in_parallel(options, journal, ops):
+    shares = (ops[first :: options.jobs] for first in range(options.jobs))
+    context = multiprocessing.get_context("fork")
+    supervisors = [context.Process(target=supervise, args=(options, journal, share)) for share in shares]
+    for supervisor in supervisors:
+        supervisor.start()
+    for supervisor in supervisors:
+        supervisor.join()
+    if any(supervisor.exitcode for supervisor in supervisors):
+        raise SystemExit("the run is incomplete")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="operators, as OpInfo names them; all by default")
@@ -94,6 +107,7 @@ def main():
     parser.add_argument("--choose", type=int, help="run only this many operators, the same ones each time")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--no-gradients", action="store_true", help="which halves the time")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the operators")
     parser.add_argument("--journal", type=Path, default=Path("build/opinfo.jsonl"))
     parser.add_argument("--again", nargs="+", choices=OUTCOMES, default=[], help="outcomes to run again")
     options = parser.parse_args()
@@ -111,8 +125,10 @@ def main():
     gc.set_threshold(50_000)
     options.journal.parent.mkdir(parents=True, exist_ok=True)
     journal = Journal(options.journal, options.route)
-    with seeded_from_outside():
-        supervise(options, journal, ops)
+    # Dynamo flushes the processor's caches to time each new guard, for a log line: an eighth of the run.
+    untimed_guards = mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0)
+    with seeded_from_outside(), untimed_guards:
+        in_parallel(options, journal, ops)
 
     names = {op.full_name for op in ops}
     verdicts = [verdict for key, verdict in journal.read().items() if key.split()[0] in names]
