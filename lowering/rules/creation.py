@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder
+from latebind.lowering.builder import Builder, Indices
+from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.common import check_allocatable
 from latebind.lowering.sizes import SizeLike
@@ -59,6 +60,27 @@ def arange(b: Builder, start: Any, stop: Any, step: Any, *_: Any) -> Value:
 lowers("arange")(lambda b, stop, *_: arange(b, 0, stop, 1))
 lowers("arange.start")(lambda b, start, stop, *_: arange(b, start, stop, 1))
 lowers("prims::iota")(lambda b, length, start, step, *_: arange(b, start, start + length * step, step))
+
+
+@lowers("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def linspace(b: Builder, start: Any, end: Any, steps: SizeLike, *_: Any) -> Value:
+    """ATen rounds the ends to the result's dtype, and counts from the nearer one, so both are exact."""
+    wide = torch.float64 if dtypes.is_integer(b.dtype) else dtypes.computed(b.dtype)
+    count = b.extent(steps)
+    check_allocatable(b, [count], b.dtype)
+    first, last = (
+        scalar.cast(scalar.cast(x[()] if isinstance(x, Value) else x, b.dtype), wide) for x in (start, end)
+    )
+    step = (last - first) / scalar.cast(sizes.maximum(count - 1, 1), wide)
+
+    def element(i: Indices) -> Expr:
+        early, late = (
+            first + step * scalar.cast(i[0], wide),
+            last - step * scalar.cast(count - 1 - i[0], wide),
+        )
+        return scalar.where(i[0] < sizes.maximum(sizes.floor_div(count, 2), 1), early, late)
+
+    return b.map([count], b.dtype, element)
 
 
 @lowers("eye.m")

@@ -263,6 +263,12 @@ CREATION = [
     ),
     lambda x: (torch.arange(len(x)), torch.arange(len(x), -4, -3), torch.arange(0, len(x), 0.75)),
     lambda x: torch.arange(1, len(x), dtype=x.dtype),
+    lambda x: (torch.linspace(0, 7, 50, dtype=x.dtype), torch.linspace(0.5, 9, len(x), dtype=x.dtype)),
+    lambda count: (
+        torch.linspace(count, 9, 4),
+        torch.linspace(1, count, 1),
+        torch.linspace(count, -count, 7),
+    ),
     lambda x: (torch.eye(len(x), dtype=x.dtype), torch.eye(3, len(x))),
     lambda x: x + torch.tensor([1, 2, 3, 4, 5]),
     lambda table, count: (

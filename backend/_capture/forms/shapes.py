@@ -174,6 +174,8 @@ def linspace(
     if isinstance(start, complex) or isinstance(end, complex):
         return NotImplemented
     require(steps >= 0, "number of steps must be non-negative")
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        start, end = (x.trunc() if isinstance(x, Tensor) else math.trunc(x) for x in (start, end))
     positions = torch.arange(steps, dtype=torch.float64, device=device)
     step = (end - start) / torch.full((), torch.sym_max(steps - 1, 1), dtype=torch.float64, device=device)
     # Counting from the nearer end makes both ends exact.
