@@ -31,6 +31,7 @@ class ScratchPool {
       if (fits && (best < 0 || capacity < spare_[best]->capacity)) best = n;
     }
     if (best >= 0) return remove(best) + 1;
+    drop_one_outgrown_by(bytes);
     // Sizes vary from call to call, so a little extra lets the block serve again.
     const size_t capacity = bytes + (bytes < kMostBytes ? bytes / 8 : 0) + 256;
     void* block = nullptr;
@@ -56,6 +57,12 @@ class ScratchPool {
   };
   static constexpr int kMostBlocks = 48;
   static constexpr size_t kMostBytes = size_t(256) << 20;
+
+  // The new block will serve what that one did, so growing inputs leave no trail of smaller blocks.
+  void drop_one_outgrown_by(size_t bytes) {
+    for (int n = 0; n < count_; ++n)
+      if (spare_[n]->capacity < bytes && spare_[n]->capacity >= bytes / 2) return ::free(remove(n));
+  }
 
   Header* remove(int n) {
     Header* block = spare_[n];
