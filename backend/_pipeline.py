@@ -94,13 +94,7 @@ def _compile_for_triton(
 
 
 def _refuse_fallbacks(program: ir.Program) -> None:
-    ops = [op for op in ir.all_ops(program.body) if isinstance(op, ir.Fallback)]
-    listed = dict.fromkeys(
-        f"{fallbacks.name(op.target)} would run in ATen, because {op.reason}:\n"
-        + (op.location.describe() if op.location else "  (no source line)")
-        for op in ops
-    )
-    if listed:
+    if listed := fallbacks.listed(program, " would run in ATen"):
         advice = 'Write it with other operators, or leave out options={"fallback": "error"}.'
         raise CompileError("\n".join(listed), advice=advice)
 

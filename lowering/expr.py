@@ -311,6 +311,10 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
     return [expr for expr in walk(roots) if isinstance(expr, Load)]
 
 
+def can_fail(root: Expr) -> bool:
+    return any(isinstance(expr, Index | Require) for expr in walk([root]))
+
+
 def symbols(roots: Iterable[Expr]) -> set[Symbol]:
     return {symbol for expr in walk(roots) for size in expr.own_sizes for symbol in size.free_symbols}
 

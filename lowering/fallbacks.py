@@ -89,5 +89,16 @@ def _is_impure(target: Any, results: list[Value]) -> bool:
     return schema(target).is_mutable or torch.Tag.nondeterministic_seeded in target.tags
 
 
+def listed(program: ir.Program, predicate: str = "") -> list[str]:
+    """For an error: each fallback's name, then `predicate`, its reason and its source line."""
+    entries = (
+        f"{name(op.target)}{predicate}, because {op.reason}:\n"
+        + (op.location.describe() if op.location else "  (no source line)")
+        for op in ir.all_ops(program.body)
+        if isinstance(op, ir.Fallback)
+    )
+    return list(dict.fromkeys(entries))
+
+
 def name(target: Any) -> str:
     return str(target) if isinstance(target, OperatorBase) else getattr(target, "__name__", "?")

@@ -93,13 +93,7 @@ def argument_names(program: ExportedProgram) -> list[str]:
 
 
 def refuse_fallbacks(program: ir.Program) -> None:
-    listed = dict.fromkeys(
-        f"{fallbacks.name(op.target)}, because {op.reason}:\n"
-        + (op.location.describe() if op.location else "  (no source line)")
-        for op in ir.all_ops(program.body)
-        if isinstance(op, ir.Fallback)
-    )
-    if listed:
+    if listed := fallbacks.listed(program):
         raise CompileError(
             "\n".join(["latebind cannot package these operators, which only PyTorch can run.", *listed]),
             advice="Write them with other operators, or move them out of the exported model.",

@@ -10,19 +10,17 @@ import operator
 
 from latebind.lowering import ir, positions, scalar, sizes
 from latebind.lowering.expr import Expr, Guard, Index, Load, Reduce, walk
+from latebind.lowering.passes.rewriting import kernels, rewrite
 from latebind.lowering.sizes import Symbol
 
 
 def guard_hoisted_loads(program: ir.Program) -> None:
-    for op in ir.all_ops(program.body):
-        if isinstance(op, ir.Kernel):
-            inner = [*op.vars[1:], *(expr.var for expr in walk(op.expressions) if isinstance(expr, Reduce))]
-            may_be_zero = {
-                s for var in inner if not sizes.at_most(1, var.extent) for s in var.extent.free_symbols
-            }
-            guarded = functools.partial(_guarded, may_be_zero, {})
-            if any(guarded(expr) is not expr for expr in walk(op.expressions)):
-                op.replace_operands(scalar.rewriter(guarded))
+    for op in kernels(program):
+        inner = [*op.vars[1:], *(expr.var for expr in walk(op.expressions) if isinstance(expr, Reduce))]
+        may_be_zero = {
+            s for var in inner if not sizes.at_most(1, var.extent) for s in var.extent.free_symbols
+        }
+        rewrite(op, functools.partial(_guarded, may_be_zero, {}))
 
 
 def _guarded(may_be_zero: set[Symbol], conditions: dict[Expr, Expr], expr: Expr) -> Expr:

@@ -18,11 +18,10 @@ from latebind.lowering.expr import (
     TRUE,
     Apply,
     Expr,
-    Index,
     Load,
     Reduce,
-    Require,
     Var,
+    can_fail,
     indices_of,
     loads,
     walk,
@@ -55,7 +54,7 @@ def short_circuit_filters(program: ir.Program) -> None:
         if isinstance(op, ir.Filter) and isinstance(op.predicate, Apply) and op.predicate.function == "and":
             cheap, costly = sorted(op.predicate.arguments, key=lambda side: placement.cost([side]))
             saved = placement.cost([cheap, costly]) - placement.cost([cheap])
-            if saved >= _WORTH_A_BRANCH and not any(isinstance(e, Index | Require) for e in walk([costly])):
+            if saved >= _WORTH_A_BRANCH and not can_fail(costly):
                 op.predicate = scalar.guard(cheap, costly, False)
 
 

@@ -6,7 +6,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from latebind.lowering import ir, placement, positions, scalar, sizes
-from latebind.lowering.expr import Expr, Index, Load, Reduce, Require, Var, indices_of, loads, vars_of, walk
+from latebind.lowering.expr import (
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Require,
+    Var,
+    can_fail,
+    indices_of,
+    loads,
+    vars_of,
+    walk,
+)
 from latebind.lowering.placement import Branch, Context, Loop
 from latebind.lowering.values import Value
 
@@ -128,7 +140,7 @@ class _Inliner:
                 continue
             if cheap and _has_no_loop(body) and unsettled.isdisjoint(load.value for load in sources):
                 uses = (use for reader in readers for use in uses_of(value, reader))
-                if not _can_fail(body) or _keeps_failures(value, body, list(uses)):
+                if not can_fail(body) or _keeps_failures(value, body, list(uses)):
                     self.fuse(op, readers)
                     continue
             if not others_settled:
@@ -168,7 +180,3 @@ def size_of(roots: Sequence[Expr]) -> int:
 
 def _has_no_loop(body: Expr) -> bool:
     return not any(isinstance(expr, Reduce) for expr in walk([body]))
-
-
-def _can_fail(body: Expr) -> bool:
-    return any(isinstance(expr, Index | Require) for expr in walk([body]))

@@ -5,12 +5,14 @@ The function is still evaluated in a narrow band around the crossing, so the ans
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable
 
 from latebind.lowering import ir, scalar
 from latebind.lowering.expr import Apply, Const, Expr, walk
+from latebind.lowering.passes.rewriting import kernels, rewrite
 
 # Each function's inverse, and the open range of thresholds in which it is well conditioned.
 _INVERSES: dict[str, tuple[Callable[[float], float], float, float]] = {
@@ -23,9 +25,11 @@ _RELATIVE_MARGIN = 1e-4
 
 
 def move_thresholds(program: ir.Program) -> None:
-    for op in ir.all_ops(program.body):
-        if isinstance(op, ir.Kernel) and any(_threshold(expr) for expr in walk(op.expressions)):
-            _rewrite(op)
+    for op in kernels(program):
+        uses = Counter(
+            [*op.expressions, *(child for expr in walk(op.expressions) for child in expr.children)]
+        )
+        rewrite(op, functools.partial(_banded, uses))
 
 
 def _threshold(expr: Expr) -> tuple[Apply, float, bool] | None:
@@ -39,16 +43,11 @@ def _threshold(expr: Expr) -> tuple[Apply, float, bool] | None:
     return None
 
 
-def _rewrite(op: ir.Kernel) -> None:
-    uses = Counter([*op.expressions, *(child for expr in walk(op.expressions) for child in expr.children)])
-
-    def banded(expr: Expr) -> Expr:
-        found = _threshold(expr)
-        if found is None or uses[found[0]] > 1:  # Then the function is evaluated anyway.
-            return expr
-        function, limit, holds_above = found
-        inverse, (x,) = _INVERSES[function.function][0], function.arguments
-        low, high = (inverse(limit + side * abs(limit) * _RELATIVE_MARGIN) for side in (-1, 1))
-        return scalar.guard((x >= low) & (x <= high), expr, x > high if holds_above else x < low)
-
-    op.replace_operands(scalar.rewriter(banded))
+def _banded(uses: Counter[Expr], expr: Expr) -> Expr:
+    found = _threshold(expr)
+    if found is None or uses[found[0]] > 1:  # Then the function is evaluated anyway.
+        return expr
+    function, limit, holds_above = found
+    inverse, (x,) = _INVERSES[function.function][0], function.arguments
+    low, high = (inverse(limit + side * abs(limit) * _RELATIVE_MARGIN) for side in (-1, 1))
+    return scalar.guard((x >= low) & (x <= high), expr, x > high if holds_above else x < low)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from latebind.lowering import ir, scalar
-from latebind.lowering.expr import Apply, Expr, Reduce, walk
+from latebind.lowering.expr import Apply, Expr, Reduce
+from latebind.lowering.passes.rewriting import kernels, rewrite
 from latebind.lowering.placement import Loop
 
 
 def defer_normalisers(program: ir.Program) -> None:
-    for op in ir.all_ops(program.body):
-        if isinstance(op, ir.Kernel) and any(_deferred(expr) is not expr for expr in walk(op.expressions)):
-            op.replace_operands(scalar.rewriter(_deferred))
+    for kernel in kernels(program):
+        rewrite(kernel, _deferred)
 
 
 def _arguments(expr: Expr, function: str) -> tuple[Expr, ...]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from latebind.lowering import positions, scalar, sizes
+from latebind.lowering import ir, positions, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import ORIGIN, Expr
 from latebind.lowering.sizes import Size, SizeLike
@@ -90,6 +90,12 @@ def permute(b: Builder, x: Value, order: Sequence[int]) -> Value:
 
 def converted(b: Builder, x: Value, dtype: torch.dtype) -> Value:
     return b.map(x.shape, dtype, lambda i: x[i])
+
+
+def as_traced(b: Builder, results: Sequence[Value]) -> list[Value | None]:
+    """The results that were asked for, in their traced dtypes."""
+    pairs = zip(results, ir.leaves(b.traced), strict=True)
+    return [None if traced is None else converted(b, result, traced.dtype) for result, traced in pairs]
 
 
 def broadcast_shape(b: Builder, *shapes: Sequence[Size]) -> tuple[Size, ...]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from latebind.lowering import dtypes, ir, sizes
+from latebind.lowering import dtypes, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted, reshape
+from latebind.lowering.rules.common import as_traced, reshape
 from latebind.lowering.rules.reductions import Axes, moments
 from latebind.lowering.scalar import apply, cast
 from latebind.lowering.sizes import SizeLike
@@ -53,12 +53,6 @@ def _parameter_gradients(b: Builder, grad: Value, shared: Axes, unit: Element) -
     return [shared.reduce(b, "add", wide, term) for term in (lambda i: grad[i] * unit(i), lambda i: grad[i])]
 
 
-def _as_traced(b: Builder, results: Sequence[Value]) -> list[Value | None]:
-    """The results that were asked for, in their traced dtypes."""
-    pairs = zip(results, ir.leaves(b.traced), strict=True)
-    return [None if traced is None else converted(b, result, traced.dtype) for result, traced in pairs]
-
-
 @lowers("native_layer_norm")
 def layer_norm(
     b: Builder, x: Value, trailing: Sequence[SizeLike], weight: Value | None, bias: Value | None, eps: Any
@@ -71,7 +65,7 @@ def layer_norm(
     centre, scale = _standardise(b, x, axes, eps)
     unit = _standardised(x, axes, centre, scale)
     y = b.map(x.shape, x.dtype, lambda i: _affine(unit(i), weight, bias, i[-dims:]))
-    return _as_traced(b, [y, axes.restore(b, centre), axes.restore(b, scale)])
+    return as_traced(b, [y, axes.restore(b, centre), axes.restore(b, scale)])
 
 
 @lowers("native_layer_norm_backward")
@@ -83,7 +77,7 @@ def layer_norm_backward(
     centre, scale = (reshape(b, statistic, x.shape[:-dims]) for statistic in rest[:2])
     unit = _standardised(x, axes, centre, scale)
     by_input = _input_gradient(b, x, axes, lambda i: _affine(grad[i], weight, None, i[-dims:]), unit, scale)
-    return _as_traced(b, [by_input, *_parameter_gradients(b, grad, Axes(x.shape, tuple(axes.kept)), unit)])
+    return as_traced(b, [by_input, *_parameter_gradients(b, grad, Axes(x.shape, tuple(axes.kept)), unit)])
 
 
 def _grouped(b: Builder, x: Value, groups: int) -> Value:
@@ -109,7 +103,7 @@ def group_norm(
     centre, scale = _standardise(b, split, axes, eps)
     unit = _standardised(split, axes, centre, scale)
     y = b.map(split.shape, x.dtype, lambda i: _affine(unit(i), weight, bias, i[1] * split.shape[2] + i[2]))
-    return _as_traced(b, [reshape(b, y, x.shape), centre, scale])
+    return as_traced(b, [reshape(b, y, x.shape), centre, scale])
 
 
 @lowers("native_group_norm_backward")
@@ -125,7 +119,7 @@ def group_norm_backward(
 
     by_input = reshape(b, _input_gradient(b, split, axes, weighted, unit, scale), x.shape)
     by_parameters = _parameter_gradients(b, grad, Axes.of(split, [0, *range(3, split.rank)]), unit)
-    return _as_traced(b, [by_input, *(reshape(b, part, x.shape[1:2]) for part in by_parameters)])
+    return as_traced(b, [by_input, *(reshape(b, part, x.shape[1:2]) for part in by_parameters)])
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -142,4 +136,4 @@ def batch_norm_with_statistics(
     y = b.map(x.shape, x.dtype, lambda i: _affine(x[i], scale, shift, i[1]))
     # The CPU's kernel saves nothing for the backward pass.
     saved = [b.full([0], wide, 0)] * 2 if x.device.type == "cpu" else [mean, spread]
-    return _as_traced(b, [y, *saved])
+    return as_traced(b, [y, *saved])

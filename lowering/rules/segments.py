@@ -10,7 +10,7 @@ from latebind.lowering import dtypes, scalar
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import COMBINES, check_allocatable, converted
+from latebind.lowering.rules.common import COMBINES, as_traced, check_allocatable, converted
 from latebind.lowering.sizes import Size, SizeLike
 from latebind.lowering.values import Value
 
@@ -110,21 +110,17 @@ def _attention_arguments(
     }
 
 
-def _as_traced(b: Builder, results: list[Value]) -> list[Value]:
-    return [converted(b, result, traced.dtype) for result, traced in zip(results, b.traced, strict=True)]
-
-
 @lowers("latebind::segment_attention")
-def segment_attention(b: Builder, q: Value, k: Value, v: Value, *rest: Any) -> list[Value]:
+def segment_attention(b: Builder, q: Value, k: Value, v: Value, *rest: Any) -> list[Value | None]:
     wide = dtypes.computed(q.dtype)
     results = [b.value([*q.shape[:2], v.shape[2]], wide), b.value(q.shape[:2], wide)]
     arguments = _attention_arguments(b, {"q": q, "k": k, "v": v}, *rest)
-    return _as_traced(b, b.call("segment_attention", results, **arguments))
+    return as_traced(b, b.call("segment_attention", results, **arguments))
 
 
 @lowers("latebind::segment_attention_backward")
-def segment_attention_backward(b: Builder, *args: Any) -> list[Value]:
+def segment_attention_backward(b: Builder, *args: Any) -> list[Value | None]:
     tensors = dict(zip(("grad", "q", "k", "v", "out", "logsumexp"), args, strict=False))
     results = [b.value(tensors[name].shape, dtypes.computed(tensors["q"].dtype)) for name in "qkv"]
     arguments = _attention_arguments(b, tensors, *args[len(tensors) :])
-    return _as_traced(b, b.call("segment_attention_backward", results, **arguments))
+    return as_traced(b, b.call("segment_attention_backward", results, **arguments))
