@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._capture.operators import recurrent, segment_attention, segments  # noqa: F401 (registers them)
+from latebind._capture.operators import (  # noqa: F401 (registers them)
+    recurrent,
+    segment_attention,
+    segment_products,
+    segments,
+)
 from latebind._torch_private.jagged import Jagged, jagged_values
 from latebind._torch_private.region_operator import RegionOperator
 

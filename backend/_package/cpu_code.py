@@ -67,6 +67,8 @@ def _uses_xnnpack(program: ir.Program, architecture: str) -> bool:
     def may_use(call: ir.Call) -> bool:
         if call.routine in ("matmul", "convolution") and architecture == "x86_64":
             return False  # Our own kernels are faster there.
+        if call.routine == "segment_matmul":
+            return False
         return bool(call.arguments.get("frozen")) and call.results[0].dtype != torch.float64
 
     return any(may_use(op) for op in ir.all_ops(program.body) if isinstance(op, ir.Call))

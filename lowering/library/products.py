@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from latebind.lowering.library.epilogue import finish
@@ -21,3 +23,25 @@ def matmul(
 ) -> list[Tensor]:
     """[B, M, K] by [B, K, N], of any strides. If `frozen`, `right` and `bias` may be packed once."""
     return [finish(left @ right if bias is None else left @ right + bias, **epilogue or {})]
+
+
+def _spans(offsets: Tensor) -> Iterator[slice]:
+    return map(slice, offsets[:-1].tolist(), offsets[1:].tolist())
+
+
+@routine
+def segment_matmul(
+    shapes: Shapes, rows: Tensor, matrices: Tensor, offsets: Tensor, frozen: bool
+) -> list[Tensor]:
+    """[R, K] by [S, K, N]: each row by its segment's matrix; 0 outside the checked offsets."""
+    result = rows.new_zeros(shapes[0])
+    for span, matrix in zip(_spans(offsets), matrices, strict=True):
+        result[span] = rows[span] @ matrix
+    return [result]
+
+
+@routine
+def segment_outer_sum(shapes: Shapes, left: Tensor, right: Tensor, offsets: Tensor) -> list[Tensor]:
+    """[R, K] and [R, N] give [S, K, N]: the sum of each segment's outer products."""
+    products = [left[span].T @ right[span] for span in _spans(offsets)]
+    return [torch.stack(products) if products else left.new_empty(shapes[0])]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 
-from latebind._capture.operators import segment_attention, segments
+from latebind._capture.operators import segment_attention, segment_products, segments
 
 aten = torch.ops.aten
 z = torch.view_as_complex
@@ -387,6 +387,14 @@ SEGMENTS = [
     ),
     lambda x, offsets: [segments.segment_reduce(x, offsets, how) for how in ("sum", "amax")],
     lambda x, matrix, offsets: segments.segment_expand(matrix.T, offsets, len(x)),
+    lambda y, table, offsets: (
+        segment_products.segment_matmul(y, table.view(4, 10, 5).mT, offsets),
+        segment_products.segment_matmul(y[:, :2], table[:8].view(4, 2, 5), offsets),
+    ),
+    lambda x, gapped, offsets: (
+        segment_products.segment_outer_sum(x, gapped, offsets),
+        segment_products.segment_outer_sum(x[:, :2], gapped, offsets),
+    ),
     lambda x, offsets: segments.segment_pad(x, offsets, 9, 1),
     lambda steps, offsets: segment_attention.segment_attention(
         steps, steps.flip(2), -steps, offsets, offsets, 0.5, True

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latebind._capture.operators.segment_products import segment_matmul, segment_outer_sum
 from latebind._capture.precision import autocast_operand, widened
 from latebind._capture.rows import Rows
 from latebind._capture.table import form, jagged
@@ -42,13 +43,18 @@ def matmul(input: Tensor, other: Tensor) -> Any:
 
 def _over_the_ragged_dim(left: Rows, right: Rows) -> Tensor:
     torch._check(left.total == right.total)
+    if left.values.dim() == 2:
+        return segment_outer_sum(left.values, right.values, left.offsets)
     outer = widened(left.values)[..., :, None] * widened(right.values)[..., None, :]
     return left.reduce(outer, "sum").to(left.values.dtype)
 
 
 def _by_row_matrices(rows: Rows, matrices: Tensor) -> Tensor:
     torch._check(rows.values.shape[-1] == matrices.shape[-2], lambda: "the inner sizes of a product differ")
-    matrices = widened(matrices).expand(rows.offsets.shape[0] - 1, *matrices.shape[1:])
+    matrices = matrices.expand(rows.offsets.shape[0] - 1, *matrices.shape[1:])
+    if rows.values.dim() == 2:
+        return rows.wrap(segment_matmul(rows.values, matrices, rows.offsets))
+    matrices = widened(matrices)
     if rows.dim < rows.values.dim() - 1:  # the ragged dimension is one of the product's batch dimensions
         torch._check(matrices.shape[rows.dim] == 1, lambda: "a dense size against a ragged one must be 1")
         matrices = matrices.squeeze(rows.dim).unsqueeze(-3)

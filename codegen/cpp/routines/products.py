@@ -17,3 +17,17 @@ def matmul(
     views = map(host.view, (op.result, left, right))
     rest = optional(host, bias), host.weight_cache(frozen), *epilogue_argument(host, epilogue)
     return typed("matmul", left), ["host", *views, *rest]
+
+
+@routine("segment_products.h")
+def segment_matmul(
+    host: Host, op: ir.Call, rows: Value, matrices: Value, offsets: Value, frozen: bool
+) -> Any:
+    views = map(host.view, (op.result, rows, matrices))
+    return typed("segment_matmul", rows), ["host", *views, host.pointer(offsets), host.weight_cache(frozen)]
+
+
+@routine("segment_products.h")
+def segment_outer_sum(host: Host, op: ir.Call, left: Value, right: Value, offsets: Value) -> Any:
+    views = map(host.view, (op.result, left, right))
+    return typed("segment_outer_sum", left), ["host", *views, host.pointer(offsets)]

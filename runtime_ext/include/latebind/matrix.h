@@ -17,6 +17,14 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// The first matrix in the last two dimensions. The stride of a dimension of size 1 means nothing, and 1 opens
+// the most paths.
+template <class T, int Rank>
+Matrix<T> last_matrix(View<const T, Rank> x) {
+  const auto stride = [&](int dim) { return x.size[dim] == 1 ? 1 : x.stride[dim]; };
+  return {x.data, stride(Rank - 2), stride(Rank - 1)};
+}
+
 // Copies rows x columns of `from` to rows that are `stride` apart. Transposing is vectorised.
 template <class T>
 void copy_matrix(T* to, i64 stride, Matrix<T> from, i64 rows, i64 columns);

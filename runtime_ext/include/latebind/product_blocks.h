@@ -3,6 +3,7 @@
 
 #include "latebind/epilogue.h"
 #include "latebind/gemm.h"
+#include "latebind/weight_cache.h"
 
 namespace lb::gemm {
 
@@ -34,10 +35,25 @@ struct Batch {
     i64 k, n, matrices, b_stride;
   };
   Key key() const { return {first.addend, first.b, first.k, first.n, matrices(), b_stride}; }
+
+  // Makes b its packed copy in the cache, which stays alive as long as the result does.
+  WeightCache::Use<WeightCache::Array<T>> pack_once(WeightCache& cache) {
+    const i64 size = packed_size<T>(first.n, first.k);
+    auto packed = cache.array<T>(key(), matrices() * size, [&](T* panels) {
+      Matrix<T> b = first.b;
+      for (i64 index = 0; index < matrices(); ++index, b.data += b_stride)
+        pack(panels + index * size, b, first.k, first.n);
+    });
+    first.b = as_packed<T>(packed->elements, first.k), first.is_packed = true;
+    if (b_stride) b_stride = size;
+    return packed;
+  }
 };
 
 template <class T>
 void multiply_in_threads(lb_host* host, const Batch<T>& batch, const Epilogue& epilogue);
+
+constexpr i64 kLeastRowsToRead = 48, kLeastRowsToPack = 144;
 
 // Equal blocks of an m x n result, numbered row by row.
 struct Blocks {
@@ -47,6 +63,12 @@ struct Blocks {
   Block operator[](i64 index) const {
     const i64 row = index / across * rows, column = index % across * columns;
     return {row, lesser(rows, m - row), column, lesser(columns, n - column)};
+  }
+
+  template <class T>
+  static Blocks of(const Product<T>& p, int threads) {
+    if (!p.goes_by_panels()) return largest(p.m, p.n, threads);
+    return of_panels<T>(p.m, p.n, p.k, threads, p.is_packed ? kLeastRowsToRead : kLeastRowsToPack);
   }
 
   // For a b that is taken a panel at a time: blocks whose rows of a stay in L2, and several for each thread.
@@ -78,7 +100,5 @@ struct Blocks {
     return {m, n, rows, columns};
   }
 };
-
-constexpr i64 kLeastRowsToRead = 48, kLeastRowsToPack = 144;
 
 }  // namespace lb::gemm

@@ -19,7 +19,7 @@ class WeightCache {
   class Use {
    public:
     explicit Use(E* entry) : entry_(entry) {}
-    Use(const Use&) = delete;
+    Use(Use&& other) : entry_(other.entry_) { other.entry_ = nullptr; }
     ~Use() { release(entry_); }
     E* operator->() const { return entry_; }
     E& operator*() const { return *entry_; }

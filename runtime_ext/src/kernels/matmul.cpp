@@ -45,19 +45,6 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
   return true;
 }
 
-template <class T>
-void multiply_frozen(lb_host* host, Batch<T> batch, WeightCache& cache, const Epilogue& epilogue) {
-  gemm::Product<T>& p = batch.first;
-  const i64 size = gemm::packed_size<T>(p.n, p.k);
-  const auto packed = cache.array<T>(batch.key(), batch.matrices() * size, [&](T* panels) {
-    for (i64 index = 0; index < batch.matrices(); ++index)
-      gemm::pack(panels + index * size, batch[index].b, p.k, p.n);
-  });
-  p.b = gemm::as_packed<T>(packed->elements, p.k), p.is_packed = true;
-  if (batch.b_stride) batch.b_stride = size;
-  multiply_in_threads(host, batch, epilogue);
-}
-
 }  // namespace
 
 template <class T>
@@ -65,11 +52,7 @@ void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> 
             WeightCache* frozen, const Epilogue& epilogue) {
   const i64 count = out.size[0], m = out.size[1], n = out.size[2], k = a.size[2];
   if (count == 0 || m == 0 || n == 0) return;
-  // The stride of a dimension of size 1 means nothing, and 1 opens the most paths.
-  const auto matrix = [](View<const T, 3> x) -> Matrix<T> {
-    return {x.data, x.size[1] == 1 ? 1 : x.stride[1], x.size[2] == 1 ? 1 : x.stride[2]};
-  };
-  Batch<T> batch{{m, n, k, out.data, n, matrix(a), matrix(b), bias, 0}, count,
+  Batch<T> batch{{m, n, k, out.data, n, last_matrix(a), last_matrix(b), bias, 0}, count,
                  a.size[0] > 1 ? a.stride[0] : 0, b.size[0] > 1 ? b.stride[0] : 0};
   gemm::Product<T>& p = batch.first;
   if (count > 1 && batch.b_stride == 0 && (m == 1 || batch.a_stride == m * p.a.row_stride)) {
@@ -81,7 +64,8 @@ void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> 
   if (frozen && k > 0 && (kFloatsInXnnpack || n >= native::kWidth<T>)) {
     if constexpr (kFloatsInXnnpack && kSame<T, f32>)
       return multiply_in_xnnpack(host, batch, *frozen, epilogue);
-    else return multiply_frozen(host, batch, *frozen, epilogue);
+    const auto packed = batch.pack_once(*frozen);
+    return multiply_in_threads(host, batch, epilogue);
   }
   if (lesser(p.m, lesser(n, k)) >= kLeastForBlas && multiply_in_blas(host, batch))
     return epilogue.apply(host, out.data, count * m, n);

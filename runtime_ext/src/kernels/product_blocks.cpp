@@ -9,9 +9,7 @@ void multiply_in_threads(lb_host* host, const Batch<T>& batch, const Epilogue& e
   const Product<T>& p = batch.first;
   const int threads = batch.threads(host);
   const int each = batch.count % threads == 0 || batch.count >= 4 * threads ? 1 : threads;
-  const i64 least_rows = p.is_packed ? kLeastRowsToRead : kLeastRowsToPack;
-  const auto blocks = p.goes_by_panels() ? Blocks::of_panels<T>(p.m, p.n, p.k, each, least_rows)
-                                         : Blocks::largest(p.m, p.n, each);
+  const auto blocks = Blocks::of(p, each);
   const i64 workspace = p.is_packed ? 0 : workspace_size<T>(blocks.columns, p.k);
   const Scratch<T> workspaces(host, threads * workspace);
   // Small products are handed out in runs.
