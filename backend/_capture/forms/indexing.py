@@ -70,6 +70,21 @@ def _selected_shape(x: Tensor, parts: tuple[Any, ...]) -> Sequence[Size] | None:
     return (count_true(masks[0]), *x.shape[masks[0].dim() :]) if len(parts) == 1 else None
 
 
+def _is_scalar_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool and index.dim() == 0
+
+
+@form("__getitem__", when=dense)
+def getitem_by_scalar_mask(input: Tensor, index: Any) -> Any:
+    """It selects one row or none, and PyTorch would ask which."""
+    return input[None][index[None]] if _is_scalar_mask(index) else NotImplemented
+
+
+@form("__setitem__", when=dense)
+def setitem_by_scalar_mask(input: Tensor, index: Any, value: Any) -> Any:
+    return input[None].__setitem__(index[None], value) if _is_scalar_mask(index) else NotImplemented
+
+
 @form("__getitem__")
 def getitem(input: Tensor, index: Any) -> Any:
     if selected := _select_late_position(input, index):
