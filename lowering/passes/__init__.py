@@ -17,6 +17,7 @@ from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
 from latebind.lowering.passes.memory import plan_memory
 from latebind.lowering.passes.merging import merge_maps
+from latebind.lowering.passes.packing import pack_operands
 from latebind.lowering.passes.quantised import use_int8_kernels
 from latebind.lowering.passes.reductions import shape_reductions
 from latebind.lowering.passes.scalars import keep_scalars_in_kernels
@@ -71,6 +72,7 @@ def optimise(
     choose_layouts(program)
     if not tuning.is_device:
         fold_epilogues(program)
+        pack_operands(program)
     guard_hoisted_loads(program)
     shape_reductions(program, tuning.reduction_chunk)
     after("shape_reductions", program)

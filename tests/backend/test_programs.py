@@ -47,6 +47,20 @@ def loss_over_labelled_tokens(logits, labels):
     return F.cross_entropy(logits[active], labels[active], reduction="sum") / active.sum().clamp_min(1)
 
 
+@program(rows_of(3))
+def one_row_or_none(x, keep):
+    cleared = x.clone()
+    cleared[keep.any()] = x[0]
+    return x[keep.any()], x.sum().masked_select(keep.all()), cleared
+
+
+@program(rows_of(3))
+def table_of_pairs(points, keep):
+    kept = points[keep]
+    distances = (kept[:, None] - points).abs().sum(-1)
+    return distances, torch.nonzero(kept[:, None, 0] > points[:, 1] + 1)
+
+
 @program(lambda rows, keep: (boxes(rows), torch.rand(rows, 3) * keep[:, None]))
 def class_wise_suppression(corners, scores):
     best, label = scores.max(1)

@@ -253,3 +253,18 @@ def test_a_load_that_only_its_loop_makes_safe_is_guarded():
         return (kept[:1] * kept).sum()
 
     assert "[0] if (0 < u0) else 0" in ir_after("shape_reductions", scaled_by_first, torch.randn(8))
+
+
+def test_a_table_of_pairs_reads_its_columns_from_a_transposed_copy():
+    def distances(a, b):
+        return (a[:, None] - b).abs().sum(-1)
+
+    assert_expected_inline(
+        ir_after("shape_reductions", distances, torch.randn(5, 3), torch.randn(7, 3)),
+        """\
+func(%x0: f32[s0, s1], %x1: f32[s2, s1]):
+  %t0: f32[s1, s2] = map %x1[i1, i0]
+  %t1: f32[s0, s2] = map sum(i2 < s1: abs(%x0[i0, i2] - %t0[i2, i1]))
+  yield %t1
+""",
+    )
