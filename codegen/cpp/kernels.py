@@ -209,23 +209,14 @@ class _KernelPrinter(LoopPrinter):
         choosing, running = scope.child(Loop.over(first)), scope.child(Loop.over(first))
         choosing.values[first] = running.values[first] = name
         choosing.lines.append(f"return {self.value(row, choosing)};")
-        running.lines += self.prefetches(scope)
+        running.lines += self.outer_prefetches(scope)
         self.loops_from(1, running)
         opening = f"for_owned({span[0]}, {span[1]}, begin, end, [&](i64 {name}) LB_LAMBDA {{"
         scope.add_block(opening, choosing, f"}}, [&](i64 {name}, i64 ahead) LB_LAMBDA {{")
         scope.lines += [*(f"  {line}" for line in running.lines), "});"]
 
-    def prefetches(self, scope: Scope) -> list[str]:
-        """Statements for the outermost loop, in `scope`, that ask for the rows of its step `ahead`."""
-        first = self.nest.vars[0]
-        later = scope.child(Loop.over(first))
-        later.values[first] = "ahead"
-        for row in gathered_rows(self.nest, self.placements):
-            start = self.position(row.start, later)
-            later.lines.append(
-                f"prefetch({self.names.pointer(row.value)}, {start}, {self.size(row.length)});"
-            )
-        return later.lines
+    def outer_prefetches(self, scope: Scope) -> list[str]:
+        return self.prefetches(gathered_rows(self.nest, self.placements), self.nest.vars[0], scope)
 
     # Loops and writes
 
@@ -244,7 +235,7 @@ class _KernelPrinter(LoopPrinter):
             if var is self.vector_var:
                 scope, span = stack.enter_context(self.column_tiles(var, scope, span))
             inner = stack.enter_context(self.loop(Loop.over(var), scope, var is self.vector_var, span))
-            if level == 0 and var is not self.vector_var and (prefetches := self.prefetches(scope)):
+            if level == 0 and var is not self.vector_var and (prefetches := self.outer_prefetches(scope)):
                 ahead = f"const i64 ahead = lesser({inner.values[var]} + kAhead, {span[1]} - 1);"
                 inner.lines += [ahead, *prefetches]
             self.loops_from(level + 1, inner)

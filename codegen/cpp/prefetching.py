@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latebind.codegen.nests import Nest
 from latebind.lowering import placement, positions, scalar
-from latebind.lowering.expr import ORIGIN, TRUE, Affine, Division, Expr, Index, Load, Var, loads
+from latebind.lowering.expr import (
+    ORIGIN,
+    TRUE,
+    Affine,
+    Division,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Var,
+    can_fail,
+    loads,
+)
 from latebind.lowering.placement import Loop, Placements
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value
@@ -18,7 +31,7 @@ _MOST_COST = 12
 @dataclass(frozen=True)
 class GatheredRow:
     value: Value
-    start: Expr  # of the outermost loop's variable
+    start: Expr  # of the variable of the loop that gathers it
     length: Size
 
 
@@ -32,6 +45,22 @@ def gathered_rows(nest: Nest, placements: Placements) -> list[GatheredRow]:
             accesses.append((expr.value, expr.indices[0]))
     rows = (_row(value, address, nest.vars[0]) for value, address in accesses) if nest.vars else ()
     return [row for row in dict.fromkeys(rows) if row is not None]
+
+
+def summed_rows(group: Sequence[Reduce], placements: Placements) -> list[GatheredRow]:
+    """The rows that reductions gather, as an embedding bag does. Looking ahead may leave the segment."""
+    loop = Loop.of(group[0])
+    reached = (
+        load
+        for load in loads(reduction.body for reduction in group)
+        if any(loop in context and all(isinstance(f, Loop) for f in context) for context in placements[load])
+    )
+    rows = (_row(load.value, load.indices[0], loop.var) for load in reached)
+    return [row for row in dict.fromkeys(rows) if row is not None and _is_safe_anywhere(row.start)]
+
+
+def _is_safe_anywhere(start: Expr) -> bool:
+    return not can_fail(start) and all(positions.within(x.indices[0], x.value.numel) for x in loads([start]))
 
 
 def _row(value: Value, address: Expr, outer: Var) -> GatheredRow | None:

@@ -11,6 +11,7 @@ import torch
 
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.expressions import ExpressionPrinter, Names
+from latebind.codegen.cpp.prefetching import GatheredRow, summed_rows
 from latebind.codegen.cpp.scopes import Row, Scope
 from latebind.codegen.cpp.vectorising import SHORT_REDUCTION, reductions_over, should_vectorise, varying_with
 from latebind.codegen.nests import Nest
@@ -205,12 +206,29 @@ class LoopPrinter(ExpressionPrinter):
             kind = accumulator(reduction.combine, reduction.dtype, True, first.var.extent)
             scope.lines.append(f"Columns<{kind}, {width}> {name}({span[0]}, {span[1]});")
         with self.loop(Loop.of(first), scope, False) as row, self.branch(first.where, row) as kept:
+            if prefetches := self.prefetches(summed_rows(group, self.placements), first.var, scope):
+                last = self.size(first.var.extent - 1)
+                kept.lines += [
+                    f"const i64 ahead = lesser({row.values[first.var]} + kAhead, {last});",
+                    *prefetches,
+                ]
             with self.loop(Loop.over(columns), kept, True, span) as inside:
                 for reduction, name in sums.items():
                     term = self.vector(reduction.body, inside)
                     inside.lines.append(f"{name}.add({inside.values[columns]}, {term});")
             kept.lines += [f"{name}.end_row();" for name in sums.values()]
         self._fill_rows(sums, columns, scope, span, width)
+
+    def prefetches(self, rows: Sequence[GatheredRow], var: Var, scope: Scope) -> list[str]:
+        """Statements for a loop over `var`, in `scope`, that ask for the rows of its step `ahead`."""
+        later = scope.child(Loop.over(var))
+        later.values[var] = "ahead"
+        for row in rows:
+            start = self.position(row.start, later)
+            later.lines.append(
+                f"prefetch({self.names.pointer(row.value)}, {start}, {self.size(row.length)});"
+            )
+        return later.lines
 
     def _is_unguarded(self, expr: Expr, scope: Scope) -> bool:
         return any(len(context) == len(scope.context) + 1 for context in self.placements[expr])
