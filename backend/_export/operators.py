@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from latebind._capture.operators import (  # noqa: F401 (registers them)
+    attention,
     recurrent,
     segment_attention,
     segment_products,

@@ -395,6 +395,9 @@ SEGMENTS = [
         segment_products.segment_outer_sum(x, gapped, offsets),
         segment_products.segment_outer_sum(x[:, :2], gapped, offsets),
     ),
+    lambda steps: (
+        F.scaled_dot_product_attention(*[steps.detach().transpose(0, 1)] * 3, is_causal=True) + steps.sum()
+    ),
     lambda x, offsets: segments.segment_pad(x, offsets, 9, 1),
     lambda steps, offsets: segment_attention.segment_attention(
         steps, steps.flip(2), -steps, offsets, offsets, 0.5, True

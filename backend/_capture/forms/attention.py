@@ -1,4 +1,4 @@
-"""Dense attention as two matrix products and a softmax."""
+"""Dense attention: one operator for inference on the CPU, else two matrix products and a softmax."""
 
 from __future__ import annotations
 
@@ -9,8 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from latebind._capture.operators.attention import attention as fused_attention
 from latebind._capture.precision import autocast_operand, widened
 from latebind._capture.table import dense, form, replaces
+from latebind._torch_private.symbols import known
+
+# The kernel has a query in each lane of a vector.
+_LEAST_FUSED_QUERIES = 4
 
 
 @replaces(torch.backends.mha.get_fastpath_enabled)
@@ -45,6 +50,8 @@ def attention(
         dtype == key.dtype == value.dtype and mask_fits and min(query.dim(), key.dim(), value.dim()) >= 2
     ):
         return NotImplemented  # PyTorch reports these
+    if not dropout_p and _can_fuse(query, key, value, mask, scale, enable_gqa):
+        return _fused(query, key, value, mask, is_causal, scale).to(dtype)
     if enable_gqa:
         key, value = (share_heads(x, query.shape[-3], -3) for x in (key, value))
     with torch.autocast(query.device.type, enabled=False):
@@ -54,6 +61,35 @@ def attention(
         if dropout_p:
             weights = F.dropout(weights, dropout_p)
         return (weights @ widened(value)).to(dtype)
+
+
+def _can_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Any, shares_heads: bool) -> bool:
+    operands = [x for x in (q, k, v, mask) if x is not None]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+        return False
+    if not (q.is_cpu and q.is_floating_point() and 3 <= q.dim() == k.dim() == v.dim() <= 4):
+        return False
+    # Batches and heads that might broadcast are left to the matrix products.
+    same = [
+        *zip(k.shape[:-2], v.shape[:-2], strict=True),
+        *zip(q.shape[: -2 - shares_heads], k.shape, strict=False),
+    ]
+    return (
+        all(known(a == b) for a, b in same)
+        and (mask is None or mask.dim() <= q.dim())
+        and not isinstance(scale, torch.SymInt | torch.SymFloat)
+        and not known(q.shape[-2] < _LEAST_FUSED_QUERIES)
+    )
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    rank = q.dim()
+    q, k, v = (widened(x)[(None,) * (4 - rank)] for x in (q, k, v))
+    if mask is not None:
+        mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+        mask = mask.to(q.dtype)[(None,) * (4 - mask.dim())]
+    result = fused_attention(q, k, v, mask, scale, causal)
+    return result if rank == 4 else result[0]
 
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: Any) -> Tensor:

@@ -8,29 +8,22 @@ import torch
 from torch import Tensor
 
 from latebind._capture.operators.segments import check_offsets
-
-
-def _spans(offsets: Tensor, total: int) -> list[slice]:
-    check_offsets(offsets, total)
-    return list(map(slice, offsets[:-1].tolist(), offsets[1:].tolist()))
+from latebind.lowering.library import products as reference
 
 
 @torch.library.custom_op("latebind::segment_matmul", mutates_args=())
 def segment_matmul(rows: Tensor, matrices: Tensor, offsets: Tensor) -> Tensor:
     """[rows, K] by [segments, K, N]: each row by its segment's matrix; 0 outside."""
-    result = rows.new_zeros(len(rows), matrices.shape[2])
-    for span, matrix in zip(_spans(offsets, len(rows)), matrices, strict=True):
-        result[span] = rows[span] @ matrix
-    return result
+    check_offsets(offsets, len(rows))
+    return reference.segment_matmul([(len(rows), matrices.shape[2])], rows, matrices, offsets, False)[0]
 
 
 @torch.library.custom_op("latebind::segment_outer_sum", mutates_args=())
 def segment_outer_sum(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     """[rows, K] and [rows, N] give [segments, K, N]: the sum of each segment's outer products."""
-    result = left.new_empty(len(offsets) - 1, left.shape[1], right.shape[1])
-    for matrix, span in zip(result, _spans(offsets, len(left)), strict=True):
-        matrix.copy_(left[span].T @ right[span])
-    return result
+    check_offsets(offsets, len(left))
+    shape = len(offsets) - 1, left.shape[1], right.shape[1]
+    return reference.segment_outer_sum([shape], left, right, offsets)[0]
 
 
 @segment_matmul.register_fake

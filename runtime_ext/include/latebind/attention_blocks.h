@@ -32,13 +32,14 @@ LB_INLINE Vec<T> weight_of(Vec<T> x) {
 template <class T>
 struct Rows {
   T* data;
-  i64 stride, width;
+  i64 stride, width, step;
 
   Rows(View<T, 3> x, i64 row, i64 head)
-      : data(x.data + row * x.stride[0] + head * x.stride[1]), stride(x.stride[0]), width(x.size[2]) {}
+      : data(x.data + row * x.stride[0] + head * x.stride[1]), stride(x.stride[0]), width(x.size[2]),
+        step(width == 1 ? 1 : x.stride[2]) {}
 
   T* operator[](i64 row) const { return data + row * stride; }
-  auto from(i64 row) const { return Matrix<Choose<sizeof(T) == 4, f32, f64>>{(*this)[row], stride, 1}; }
+  auto from(i64 row) const { return Matrix<Choose<sizeof(T) == 4, f32, f64>>{(*this)[row], stride, step}; }
 
   void clear(i64 begin, i64 end) const {
     for (i64 row = begin; row < end; ++row) memset((*this)[row], 0, width * sizeof(T));
@@ -183,9 +184,10 @@ struct QueryBlock {
 
   // to[key, query] for `keys` rows from `first_key`, and queries that have been transposed.
   template <class T>
-  void multiply(T* to, Rows<const T> rows, i64 first_key, i64 keys, const T* transposed) const {
-    gemm::multiply_in_place<T>(
-        {keys, lanes, rows.width, to, lanes, rows.from(first_key), {transposed, lanes, 1}});
+  void multiply(T* to, Rows<const T> rows, i64 first_key, i64 keys, const T* transposed,
+                bool add = false) const {
+    const gemm::Product<T> scores{keys, lanes, rows.width, to, lanes, rows.from(first_key), {transposed, lanes, 1}};
+    gemm::multiply_in_place(scores.accumulating(add));
   }
 
   // Sets to[key, query] where the key comes after the query.
