@@ -62,6 +62,8 @@ def compute(graphs: Graphs, expr: Any) -> Any:
         return graphs.number(expr.args[0])
     if kind == "ITE":
         return graphs.number(expr.to_nnf())
+    if kind == "RoundDecimal" and expr.args[1].is_Integer:
+        return _through_tensor(graphs, aten.round.decimals, expr.args[0], value, decimals=int(expr.args[1]))
     if kind in _ON_TENSORS or kind.startswith("OpaqueUnaryFn_"):
         name = _ON_TENSORS.get(kind, kind.partition("_")[2])
         return _through_tensor(graphs, getattr(aten, name).default, expr.args[0], value)
@@ -73,13 +75,13 @@ def compute(graphs: Graphs, expr: Any) -> Any:
     return graphs.call(_FUNCTIONS[kind], [graphs.number(part) for part in expr.args], value)
 
 
-def _through_tensor(graphs: Graphs, op: Any, operand: Any, value: Any) -> Any:
+def _through_tensor(graphs: Graphs, op: Any, operand: Any, value: Any, **settings: Any) -> Any:
     def box(dtype: torch.dtype) -> torch.Tensor:
         return graphs.world.tensor((), dtype, torch.device("cpu"))
 
     wide = box(torch.float64)
     node = graphs.call(aten.scalar_tensor.default, [graphs.number(operand)], wide, {"dtype": wide.dtype})
-    node = graphs.call(op, [node], wide)
+    node = graphs.call(op, [node], wide, settings)
     if isinstance(value, torch.SymInt):
         node = graphs.call(aten._to_copy.default, [node], box(torch.int64), {"dtype": torch.int64})
     return graphs.call(aten._local_scalar_dense.default, [node], value)

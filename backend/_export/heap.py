@@ -15,6 +15,7 @@ from latebind._export.values import Missing
 from latebind._torch_private.fake_tensors import SYMBOLIC
 
 _OPAQUE = (torch.Tensor, type, types.ModuleType, logging.Logger, str, int, float, type(None), *SYMBOLIC)
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +95,11 @@ class Heap:
 
     def _visit(self, item: Any) -> Sequence[Any]:
         if isinstance(item, torch.nn.Module):
-            # Its many tables of hooks are not worth following.
+            # Its many tables of hooks are not worth following. But a model may add a forward hook in its first
+            # call and note that in an attribute, and the two must be undone together.
             attributes = vars(item)
-            self.reached[id(attributes)], self.before[id(attributes)] = attributes, contents(attributes)
+            for table in (attributes, *(attributes[name] for name in _FORWARD_HOOKS if name in attributes)):
+                self.reached[id(table)], self.before[id(table)] = table, contents(table)
             return [value for name, value in attributes.items() if "_hooks" not in name]
         if isinstance(item, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
             return [item.__self__]

@@ -108,6 +108,8 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     elif func in _TAKE_SIZES:
         first = _TAKE_SIZES[func]
         args, kwargs = (*args[:first], *tree_map(_as_size, tuple(args[first:]))), tree_map(_as_size, kwargs)
+    elif func is torch.nn.functional.pad:
+        args = (args[0], *tree_map(_as_size, tuple(args[1:2])), *args[2:])
     elif func is torch.arange:
         args = [x.item() if isinstance(x, Tensor) else x for x in args]
     elif func is torch.tensor and any(isinstance(x, (*SYMBOLIC, Tensor)) for x in tree_leaves(args[0])):

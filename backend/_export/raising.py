@@ -11,13 +11,20 @@ from latebind._export.interruptions import Refusal, is_program_file, origin_of, 
 
 
 def is_deliberate(error: Exception) -> bool:
-    """Only the program's own `raise` is sure to happen in eager too; anything else may be tracing's fault."""
+    """Whether it is sure to happen in eager too: the program's own `raise`, or its unpacking of None.
+
+    Anything else may be tracing's fault.
+    """
     step = error.__traceback__
     assert step is not None
     while step.tb_next is not None:
         step = step.tb_next
     code = step.tb_frame.f_code
-    return is_program_file(code.co_filename) and dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+    operation = dis.opname[code.co_code[step.tb_lasti]]
+    unpacks_none = (
+        operation == "UNPACK_SEQUENCE" and isinstance(error, TypeError) and "NoneType" in str(error)
+    )
+    return is_program_file(code.co_filename) and (operation == "RAISE_VARARGS" or unpacks_none)
 
 
 def message_for(error: Exception) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latebind._export.values import GrowingList
 from latebind._export.variables import is_traced
-from latebind._torch_private.symbols import Size, is_late, read_size
+from latebind._torch_private.symbols import Size, is_late, known, read_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +68,8 @@ def range_(*bounds: Any) -> Any:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if is_late(step):
         torch._check(step > 0, lambda: "a step of range() that depends on data must be positive")
+        if known(stop - start == step):
+            return (start,)
     length = (
         (stop - start + step - 1) // step if is_late(step) or step > 0 else (start - stop - step - 1) // -step
     )

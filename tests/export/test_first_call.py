@@ -44,3 +44,23 @@ def test_an_attribute_that_every_call_changes_is_not_taken_from_the_example():
     with pytest.warns(UserWarning, match="changes `last`"):
         program = latebind.export(RemembersTheLastLength(), CALLS[0], dynamic_shapes=({0: Dim("n")},))
     assert torch.equal(program.module()(*CALLS[1]), *CALLS[1])
+
+
+class AddsItsHookOnce(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Identity()
+
+    def forward(self, x):
+        if not hasattr(self, "has_hook"):
+            self.has_hook = (
+                self.layer.register_forward_hook(lambda module, args, result: result * 2) is not None
+            )
+        x = self.layer(x)
+        return x if x.sum() > 0 else -x  # so that it is traced twice
+
+
+def test_a_hook_that_the_first_call_adds_runs_once_and_is_not_left_behind():
+    model = AddsItsHookOnce()
+    check(model, CALLS)
+    assert model(torch.ones(1)).item() == 2

@@ -239,3 +239,29 @@ def extends_by_tensors(x):
 @pytest.mark.parametrize("function", [extends_by_numbers, adds_lists_of_numbers, extends_by_tensors])
 def test_a_list_takes_an_unknown_number_of_items(function):
     check(function, calls())
+
+
+def best_fit(x):
+    best, least = None, float("inf")
+    for width, height in ((2, 3), (8, 1)):
+        if (waste := abs(width * height - len(x[x > 0]))) < least:
+            best, least = (width, height), waste
+    return best
+
+
+def unpacks_what_might_be_none(x):
+    width, height = best_fit(x)
+    return x * width + height
+
+
+def one_chunk(x):
+    padded, notes = torch.cat([x, x.new_ones(1)]), []
+    for start in range(0, len(padded), len(padded)):
+        notes.append(None)
+        padded = padded[start:] * len(notes)
+    return padded
+
+
+@pytest.mark.parametrize("function", [unpacks_what_might_be_none, one_chunk])
+def test_loops_of_image_and_audio_preprocessing(function):
+    check(function, calls())

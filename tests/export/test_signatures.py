@@ -190,7 +190,7 @@ def test_a_saved_program_loads_once_latebind_is_imported(tmp_path):
 def test_sizes_from_float_arithmetic_survive_saving():
     def model(image):
         scale = 12 / max(image.shape[2:])
-        size = [int(side * scale) for side in image.shape[2:]]
+        size = [int(round(side * scale, 7)) for side in image.shape[2:]]
         return F.interpolate(image, size, mode="nearest").flatten(2)
 
     check(model, [(torch.randn(1, 2, *sides),) for sides in ((5, 8), (1, 1), (30, 7))])
