@@ -155,6 +155,8 @@ class Builder:
             source = element.value
             if (source.shape, source.dtype, source.device) == (extents, dtype, self.device):
                 return source
+        if 0 in extents and not expr.can_fail(element):  # What it reads may not exist, and could be hoisted.
+            element = scalar.cast(0, dtype)
 
         def build() -> Value:
             result = Value(dtype, extents, self.device)

@@ -95,8 +95,8 @@ class Heap:
 
     def _visit(self, item: Any) -> Sequence[Any]:
         if isinstance(item, torch.nn.Module):
-            # Its many tables of hooks are not worth following. But a model may add a forward hook in its first
-            # call and note that in an attribute, and the two must be undone together.
+            # Its many tables of hooks are not worth following. But a model may add a forward hook in its
+            # first call and note that in an attribute, and the two must be undone together.
             attributes = vars(item)
             for table in (attributes, *(attributes[name] for name in _FORWARD_HOOKS if name in attributes)):
                 self.reached[id(table)], self.before[id(table)] = table, contents(table)

@@ -125,3 +125,10 @@ def test_indexing_no_rows_raises_even_if_there_are_no_columns(compiled):
     some, none = torch.tensor([True, False, True]), torch.zeros(3, dtype=torch.bool)
     calls = [(torch.randn(3, 3), rows, columns) for rows in (some, none) for columns in (some, none)]
     assert_agrees(compiled(first), first, calls)
+
+
+def test_an_empty_batch_has_no_statistics_to_compute(compiled):
+    def normalised(x, weight):
+        return F.group_norm(x, 1, weight, weight)
+
+    assert_agrees(compiled(normalised), normalised, [(torch.randn(0, 2), torch.randn(2))])
