@@ -51,8 +51,9 @@ class Checker:
                 self.waiting.append((sample, route))
             elif verdict:
                 self.report(sample, verdict)
-        if len(self.engine.sources) >= _PROGRAMS_IN_A_BUNDLE:
-            self.flush()
+            # Also within an operator: each of Dynamo's compilations walks through all its earlier ones.
+            if len(self.engine.sources) >= _PROGRAMS_IN_A_BUNDLE and may_compile:
+                self.flush()
 
     def flush(self):
         if self.waiting:
