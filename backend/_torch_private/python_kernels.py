@@ -11,6 +11,8 @@ import torch
 from torch._library import custom_ops, simple_registry
 from torch._ops import OpOverload
 
+_NATIVE_SOURCE = re.compile(r"\.(c|cc|cpp|cxx|cu|h|hpp|mm):\d+ ::")
+
 
 def python_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
     """None if the kernel for this device is not written in Python."""
@@ -22,8 +24,8 @@ def python_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
     registrations = torch._C._dispatch_dump(op.name())
     for key in (device.upper(), "CompositeExplicitAutograd"):
         if found := re.search(rf"^{key}(\[alias\])?: .*", registrations, re.MULTILINE):
-            # Only a C++ kernel has a signature to infer a schema from.
-            if "(none)" not in found[0]:
+            # A C++ kernel has a signature to infer a schema from, unless it uses the stable ABI.
+            if "(none)" not in found[0] or _NATIVE_SOURCE.search(found[0]):
                 return None
             kernel: Any = torch.library.get_kernel(op, device.upper())
             keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device.upper()))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchvision
 from export.harness import Lowered, check
 
 import latebind
@@ -80,3 +81,11 @@ def test_a_wrong_fake_function_is_reported_with_the_body():
 def test_a_body_that_leaves_pytorch_stays_an_operator():
     run = latebind.export(lambda x: in_numpy(x) * 2, (torch.zeros(2),)).module()
     assert run(torch.ones(2)).tolist() == [4, 4]
+
+
+def test_a_native_kernel_is_never_called_on_fake_tensors():
+    def pooled(x):
+        return torchvision.ops.ps_roi_pool(x, [x.new_tensor([[0, 0, 2, 2]])], 1)
+
+    x = torch.randn(1, 2, 4, 4)
+    torch.testing.assert_close(latebind.export(pooled, (x,)).module()(x), pooled(x))
