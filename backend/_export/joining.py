@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latebind._export.interruptions import current_location
+from latebind._export.lists import GrowingList
 from latebind._export.recorder import Recorder
 from latebind._export.templates import (
     Apart,
@@ -24,7 +25,7 @@ from latebind._export.templates import (
     split_partial,
     take_apart,
 )
-from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial
+from latebind._export.values import Conflict, Either, Missing, Partial
 from latebind._torch_private.fake_tensors import formula
 from latebind._torch_private.jagged import is_jagged
 from latebind.lowering.errors import Location

@@ -14,7 +14,7 @@ from latebind._capture.table import forms_of
 from latebind._export import custom_operators, structured
 from latebind._export.answers import Answers
 from latebind._export.interruptions import Refusal
-from latebind._export.values import GrowingList
+from latebind._export.lists import GrowingList
 from latebind._torch_private import builtins, schemas
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind._torch_private.region_operator import is_region_operator
@@ -163,6 +163,9 @@ def _with_growing_list(func: Any, *args: Any, **kwargs: Any) -> Any:
         if func in (*_CONCATENATIONS, torch.stack):
             require(items.size() > 0, f"torch.{func.__name__} expects a non-empty list of tensors")
             return items.stacked().movedim(0, dim).contiguous() if func is torch.stack else items.joined(dim)
+        if func in (torch.vstack, torch.hstack):
+            require(items.size() > 0, f"torch.{func.__name__} expects a non-empty list of tensors")
+            return _stacked_by_rank(items, func is torch.vstack)
         if func in (torch.tensor, torch.as_tensor):
             stacked = items.stacked()
             is_float = items.of_numbers and stacked.is_floating_point()
@@ -174,6 +177,11 @@ def _with_growing_list(func: Any, *args: Any, **kwargs: Any) -> Any:
             .stacked()
             .to(kwargs.get("device") or items.device, kwargs.get("dtype") or items.dtype, copy=True)
         )
-    if func in (Tensor.__getitem__, Tensor.__setitem__):
-        return func(args[0], args[1].stacked(), *args[2:])
     return next(x for x in (*args, *kwargs.values()) if isinstance(x, GrowingList)).refuse()
+
+
+def _stacked_by_rank(items: GrowingList, vertically: bool) -> Tensor:
+    rank = items.head.dim() - (items.axis is None)
+    if vertically:
+        return items.joined(0) if rank > 1 else items.stacked() if rank else items.stacked()[:, None]
+    return items.joined(min(rank - 1, 1)) if rank else items.stacked()

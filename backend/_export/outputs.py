@@ -11,11 +11,11 @@ from torch import Tensor, fx
 from latebind._export.heap import Contents, Heap
 from latebind._export.interruptions import Refusal
 from latebind._export.lineage import is_kept_or_rebuilt
+from latebind._export.lists import GrowingList
 from latebind._export.memory import Memory, Uncertain
 from latebind._export.operators import JAGGED
 from latebind._export.recorder import Recorder
 from latebind._export.sequences import Counted
-from latebind._export.values import GrowingList
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import TreeSpec

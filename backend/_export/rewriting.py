@@ -234,8 +234,33 @@ class _Function(ast.NodeTransformer):
         return self.visit_Name(node, "operand") if isinstance(node, ast.Name) else self.visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
+        is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
         node.left, node.right = self.operand(node.left), self.operand(node.right)
-        return node
+        return (
+            self.expression("RUNTIME.repeated(A, B)", node, A=node.left, B=node.right)
+            if is_repetition
+            else node
+        )
+
+    def visit_List(self, node: ast.List | ast.Tuple) -> Any:
+        """`[a, *b]` becomes a sum of lists, whose lengths may depend on data."""
+        self.generic_visit(node)
+        kinds = set(map(type, node.elts))
+        if not isinstance(node.ctx, ast.Load) or ast.Starred not in kinds or ast.Slice in kinds:
+            return node
+        total = self.expression("[]", node)
+        for item in node.elts:
+            text = "A + RUNTIME.list_(FRAME, B)" if isinstance(item, ast.Starred) else "A + [B]"
+            total = self.expression(
+                text, node, A=total, B=item.value if isinstance(item, ast.Starred) else item
+            )
+        return (
+            total
+            if isinstance(node, ast.List)
+            else self.expression("RUNTIME.tuple_(FRAME, A)", node, A=total)
+        )
+
+    visit_Tuple = visit_List
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         node.value = self.operand(node.value)
@@ -243,9 +268,16 @@ class _Function(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         node.value, node.slice = self.operand(node.value), self.visit(node.slice)
+        if isinstance(node.slice, ast.Tuple):
+            node.slice.elts = list(map(self.index, node.slice.elts))
+        node.slice = self.index(node.slice)
         if isinstance(node.ctx, ast.Load):
             node.value = self.expression("RUNTIME.subscripted(FRAME, VALUE)", node, VALUE=node.value)
         return node
+
+    def index(self, node: Any) -> Any:
+        may_be_list = not isinstance(node, ast.Constant | ast.Slice | ast.Starred | ast.Tuple)
+        return self.expression("RUNTIME.as_index(INDEX)", node, INDEX=node) if may_be_list else node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
         parts = []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._export.values import GrowingList
+from latebind._export.lists import GrowingList
 from latebind._export.variables import is_traced
 from latebind._torch_private.symbols import Size, is_late, known, read_size
 
@@ -102,13 +102,19 @@ def reversed_(items: Any) -> Any:
     return Counted(counted.length, lambda n: counted.item(counted.length - 1 - n))
 
 
+def map_(function: Callable[..., Any], *iterables: Any) -> Any:
+    if not any(map(has_late_length, iterables)) or not isinstance(rows := zip_(*iterables), Counted):
+        return map(function, *iterables)
+    return Counted(rows.length, lambda n: function(*rows.item(n)))
+
+
 def count_(start: Size = 0, step: Size = 1) -> Counted:
     return Counted(None, lambda n: start + n * step)
 
 
 def tolist(tensor: Tensor) -> Any:
     if tensor.dim() == 1 and is_late(tensor):
-        return GrowingList(tensor.clone(), tensor.shape[0], None, of_numbers=True)
+        return GrowingList.of_rows(tensor.clone(), of_numbers=True)
     if tensor.dim() > 1 and is_late(tensor.shape[0]):
         rows = tensor.clone()
         return Counted(rows.shape[0], lambda n: tolist(rows[n]))
@@ -135,5 +141,17 @@ def split(tensor: Tensor, split_size: Any, dim: int = 0) -> Any:
     count = torch.sym_max((size + split_size - 1) // split_size, 1)
     if not is_late(count):
         return tensor.split(split_size, dim)
-    before = (slice(None),) * (dim % tensor.dim())
-    return Counted(count, lambda n: tensor[(*before, slice(n * split_size, (n + 1) * split_size))])
+    return Counted(count, lambda n: _piece(tensor, dim, split_size, n))
+
+
+def chunk(tensor: Tensor, chunks: Any, dim: int = 0) -> Any:
+    size = tensor.shape[dim]
+    if not (is_late(size) and isinstance(chunks, int) and chunks > 0) or known(size % chunks == 0):
+        return tensor.chunk(chunks, dim)
+    each = torch.sym_max((size + chunks - 1) // chunks, 1)
+    count = (size + each - 1) // each + chunks * (1 - torch.sym_min(size, 1))  # Nothing gives every chunk.
+    return Counted(count, lambda n: _piece(tensor, dim, each, n))
+
+
+def _piece(tensor: Tensor, dim: int, length: Size, n: Size) -> Tensor:
+    return tensor[(*(slice(None),) * (dim % tensor.dim()), slice(n * length, (n + 1) * length))]

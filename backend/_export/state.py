@@ -16,10 +16,11 @@ from latebind._export.graphs import Region
 from latebind._export.heap import Contents, Heap, contents, read_cell, refill, write_cell
 from latebind._export.interruptions import Refusal
 from latebind._export.joining import Fork, Joiner, Mismatch
+from latebind._export.lists import GrowingList
 from latebind._export.memory import Memory, Uncertain
 from latebind._export.recorder import Recorder
 from latebind._export.templates import Filled, Slot, Template, Varying
-from latebind._export.values import GrowingList, Missing
+from latebind._export.values import Missing
 
 Cell = types.CellType
 # A tensor's memory, and what that held at the end of a path.

@@ -17,9 +17,9 @@ from torch import Tensor
 from latebind._export import lookups, sequences, spelling
 from latebind._export.frames import Frame, Generated
 from latebind._export.heap import read_cell
+from latebind._export.lists import GrowingList
 from latebind._export.recorder import active
 from latebind._export.sequences import Counted, as_counted, as_number, has_late_length
-from latebind._export.values import GrowingList
 from latebind._export.variables import is_traced, negation, read, truth
 from latebind._torch_private.fake_tensors import SYMBOLIC
 
@@ -70,13 +70,44 @@ def _all_items(frame: Frame, items: Any) -> Any:
     return list(items)
 
 
-def _list(frame: Frame, items: Any = ()) -> Any:
+def list_(frame: Frame, items: Any = ()) -> Any:
     return _all_items(frame, items)
 
 
-def _tuple(frame: Frame, items: Any = ()) -> Any:
+def tuple_(frame: Frame, items: Any = ()) -> Any:
     collected = _all_items(frame, items)
     return collected if isinstance(collected, GrowingList) else tuple(collected)
+
+
+def _sorted(frame: Frame, items: Any, **how: Any) -> Any:
+    collected = _all_items(frame, items)
+    collected.sort(**how)
+    return collected
+
+
+def _map(frame: Frame, function: Function, *iterables: Any) -> Any:
+    return sequences.map_(callee(frame, function), *iterables)
+
+
+def _filter(frame: Frame, test: Function | None, items: Any) -> Any:
+    if not has_late_length(items):
+        return filter(test, items)
+    return frame.collect(items, lambda item: (lambda: truth(test(item) if test else item), lambda: item))
+
+
+def _next(frame: Frame, items: Any, *default: Any) -> Any:
+    """A generator of unknown length has been collected."""
+    if not isinstance(items, GrowingList):
+        return next(items, *default)
+    if not default:
+        return items.pop(0)
+    first = frame.choose(truth(items), lambda: items[0], lambda: default[0])
+    items.keep(slice(1, None))
+    return read(first, "this item")
+
+
+def _divmod(a: Any, b: Any) -> Any:
+    return (a // b, a % b) if isinstance(a, SYMBOLIC) or isinstance(b, SYMBOLIC) else divmod(a, b)
 
 
 def _sum(frame: Frame, items: Any, start: Any = 0) -> Any:
@@ -160,6 +191,7 @@ _MATH = """
 """
 _FUNCTIONS: dict[Any, Function] = {
     bool: _converting(bool, truth),
+    divmod: _divmod,
     enumerate: sequences.enumerate_,
     float: _converting(float, torch.sym_float),
     hasattr: _hasattr,
@@ -175,6 +207,7 @@ _FUNCTIONS: dict[Any, Function] = {
     range: sequences.range_,
     reversed: sequences.reversed_,
     str: spelling.str_,
+    torch.chunk: lambda input, chunks, dim=0: sequences.chunk(input, chunks, dim),
     torch.split: lambda tensor, split_size_or_sections, dim=0: sequences.split(
         tensor, split_size_or_sections, dim
     ),
@@ -185,14 +218,19 @@ _FUNCTIONS: dict[Any, Function] = {
 _WITH_FRAME: dict[Any, Function] = {
     all: _all,
     any: _any,
+    filter: _filter,
     getattr: lookups.getattr_,
-    list: _list,
+    list: list_,
+    map: _map,
     max: _extreme(max, torch.sym_max, operator.gt),
     min: _extreme(min, torch.sym_min, operator.lt),
+    next: _next,
+    sorted: _sorted,
     sum: _sum,
-    tuple: _tuple,
+    tuple: tuple_,
 }
 _METHODS: dict[str, Function] = {
+    "chunk": sequences.chunk,
     "split": sequences.split,
     "tolist": sequences.tolist,
     "unbind": sequences.unbind,

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial, gather
+from latebind._export.lists import GrowingList, gather
+from latebind._export.values import Conflict, Either, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import SUPPORTED_NODES

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from latebind._export.interruptions import Disagreement
 from latebind._export.joining import Fork
+from latebind._export.lists import GrowingList
 from latebind._export.recorder import active
 from latebind._export.regions import assume, decide
 from latebind._export.spelling import refuse_if_among
-from latebind._export.values import Conflict, Either, GrowingList, Missing, Partial
+from latebind._export.values import Conflict, Either, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind.lowering.errors import Location
 

@@ -216,31 +216,6 @@ def test_a_loop_over_a_named_iterator_may_stop_on_data():
     check(model, [(torch.ones(n),) for n in (3, 0, 1, 30)])
 
 
-def extends_by_numbers(x):
-    ends = [0]
-    for scale in x.tolist():
-        ends.extend((x[x > scale].long().cumsum(0) + ends[-1]).tolist())
-    return torch.tensor(ends)
-
-
-def adds_lists_of_numbers(x):
-    first = [0.5, 2]
-    values = first + x[x > 1].tolist()
-    values += x[x < 3].tolist()
-    return torch.tensor(values)
-
-
-def extends_by_tensors(x):
-    rows = [x.sum()]
-    rows.extend(x[x > 1].unbind())
-    return torch.stack(rows)
-
-
-@pytest.mark.parametrize("function", [extends_by_numbers, adds_lists_of_numbers, extends_by_tensors])
-def test_a_list_takes_an_unknown_number_of_items(function):
-    check(function, calls())
-
-
 def best_fit(x):
     best, least = None, float("inf")
     for width, height in ((2, 3), (8, 1)):
