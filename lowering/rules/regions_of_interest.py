@@ -1,7 +1,8 @@
-"""torchvision's `roi_align`. Channels are the innermost loop, since they share every position."""
+"""torchvision's `roi_pool` and `roi_align`. In the latter channels are innermost, as they share positions."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,3 +123,54 @@ def roi_align_backward(b: Builder, grad: Value, boxes: Value, scale: Any, *rest:
         only=lambda i: (i[3] < rows.used[i[0]]) & (i[4] < columns.used[i[0]]),
     )
     return converted(b, permute(b, summed, [0, 3, 1, 2]), grad.dtype)
+
+
+@lowers("torchvision::roi_pool")
+def roi_pool(
+    b: Builder, x: Value, boxes: Value, scale: Any, height: SizeLike, width: SizeLike
+) -> list[Value]:
+    b.check_equal(boxes.shape[1], 5, "a region has {} numbers, not {}: an image and a box")
+    bins, space, wide = (b.extent(height), b.extent(width)), x.shape[2:], dtypes.computed(boxes.dtype)
+
+    def span(i: Indices, dim: int) -> tuple[Expr, Expr]:
+        """The pixels of a bin. Corners are rounded half away from zero, as C does."""
+        corners = (boxes[i[0], 2 - dim + side] * cast(scale, wide) for side in (0, 2))
+        start, end = (apply("copysign", _round_up_halves(apply("abs", each)), each) for each in corners)
+        length, number = scalar.maximum(end - start + 1, 1) / bins[dim], cast(i[2 + dim], wide)
+        low, high = apply("floor", number * length) + start, apply("ceil", (number + 1) * length) + start
+        first, last = (
+            scalar.minimum(scalar.maximum(cast(at, torch.int64), 0), space[dim]) for at in (low, high)
+        )
+        return first, scalar.maximum(first, last)
+
+    def over_bin(combine: str, i: Indices, term: Callable[[Expr, Expr], Expr]) -> Expr:
+        image = b.index(boxes[i[0], 0], x.shape[0], False)
+
+        def line(row: Expr) -> Expr:
+            return scalar.reduce(
+                combine, space[1], lambda k: term(x[image, i[1], row, k], row * space[1] + k), span(i, 1)
+            )
+
+        return scalar.reduce(combine, space[0], line, span(i, 0))
+
+    shape, nowhere = [boxes.shape[0], x.shape[1], *bins], sizes.product(space)
+    lowest = scalar.const(torch.finfo(torch.float32).min, wide)  # torchvision skips what is not above this.
+
+    def greatest(i: Indices) -> Expr:
+        found = over_bin("maximum", i, lambda value, _: scalar.where(value > lowest, value, lowest))
+        return scalar.where(found < lowest, 0, found)
+
+    pooled = b.map(shape, x.dtype, greatest)
+
+    def place(i: Indices) -> Expr:
+        first = over_bin(
+            "minimum", i, lambda value, at: scalar.where(scalar.eq(value, pooled[i]), at, nowhere)
+        )
+        return scalar.where(first < nowhere, first, -1)
+
+    return [pooled, b.map(shape, torch.int32, place)]
+
+
+def _round_up_halves(size: Expr) -> Expr:
+    whole = apply("floor", size)
+    return scalar.where(size - whole >= 0.5, whole + 1, whole)

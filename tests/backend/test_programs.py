@@ -48,6 +48,11 @@ def loss_over_labelled_tokens(logits, labels):
 
 
 @program(rows_of(3))
+def coordinates(x, keep):
+    return torch.unravel_index((x > 0).flatten().nonzero()[:, 0], x.shape)
+
+
+@program(rows_of(3))
 def one_row_or_none(x, keep):
     cleared = x.clone()
     cleared[keep.any()] = x[0]

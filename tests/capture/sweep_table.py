@@ -177,6 +177,7 @@ add(
     embedding_bag=lambda x: F.embedding_bag(labels(x).flatten(), ramp(3, 4), torch.tensor([0]), mode="sum"),
     # Factories
     arange=lambda x: (torch.arange(1, x.shape[0] + 1), torch.arange(x.shape[1] - 1, -1, -1)),
+    trapezoid=lambda x: torch.trapezoid(x, x[:, 0], dim=0) + torch.trapezoid(x, dx=0.5, dim=0),
     linspace=lambda x: torch.linspace(0, 1, x.shape[0]),
     eye=lambda x: torch.eye(*x.shape),
     full=lambda x: torch.full(x.shape, 2.0),
@@ -202,7 +203,6 @@ add(
     pairwise_distance=lambda x: F.pairwise_distance(x, x.cos()),
     vector_norm=lambda x: (torch.linalg.vector_norm(x, 1, dim=0), torch.linalg.norm(x, dim=1)),
     cov=lambda x: torch.cov(x),
-    trapezoid=lambda x: torch.trapezoid(x, dim=0),
     inverse=lambda x: torch.linalg.inv(square(x)),
     solve=lambda x: torch.linalg.solve(square(x), x),
     cholesky=lambda x: torch.linalg.cholesky(square(x)),

@@ -335,6 +335,26 @@ SAMPLING = [
     lambda kernel, boxes: torchvision.ops.roi_align(
         kernel, F.pad(boxes.detach(), (1, 0)), (2, 1), aligned=True
     ),
+    lambda images: F.fold(images.flatten(2)[:, :, :16], (6, 3), 2, (2, 1), (0, 1)),
+    # These two have no rule for their gradients.
+    lambda table, boxes: (
+        torch.ops.torchvision.roi_pool(
+            table.detach().view(2, 2, 10, 5), F.pad(boxes.detach(), (1, 0), value=1), 1.5, 3, 2
+        ),
+        boxes * 2,
+    ),
+    lambda images, kernel, channels: (
+        torchvision.ops.deform_conv2d(
+            images.detach(),
+            images.detach()[:, :, :4, :5].repeat(1, 6, 1, 1) * 2,
+            kernel.detach()[:, :2],
+            channels.detach(),
+            stride=(2, 1),
+            padding=(1, 0),
+            mask=images.detach()[:, :, 3:, 1:].repeat(1, 3, 1, 1),
+        ),
+        images * 2,
+    ),
 ]
 
 

@@ -130,6 +130,18 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     return input.expand(*batch, -1).gather(-1, indices.expand(*batch, -1)).movedim(-1, dim)
 
 
+@form(torch.unravel_index, when=dense)
+def unravel_index(indices: Tensor, shape: Any) -> Any:
+    """PyTorch makes a tensor of the shape, which fixes its sizes."""
+    if not isinstance(shape, Sequence) or not any(isinstance(size, torch.SymInt) for size in shape):
+        return NotImplemented
+    coordinates, rest = [], indices.long()
+    for size in reversed(shape):
+        coordinates.append(rest % size)
+        rest = rest // size
+    return tuple(reversed(coordinates))
+
+
 @form("masked_select", when=dense)
 def masked_select(input: Tensor, mask: Tensor) -> Any:
     if mask.dtype != torch.bool:

@@ -1,4 +1,4 @@
-"""Operators that trace well forward, but whose gradient formulas ask about their sizes."""
+"""Statistics that ask about their sizes, most of them only in their gradient formulas."""
 
 from __future__ import annotations
 
@@ -54,3 +54,12 @@ for _name in ("std", "std_mean", "var", "var_mean"):
 @form("trace", when=dense)
 def trace(input: Tensor) -> Any:
     return input.diagonal().sum() if input.dim() == 2 else NotImplemented
+
+
+@form("trapezoid", "trapz")
+def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = 1, dim: int = -1) -> Any:
+    if not y.is_floating_point() or (x is not None and x.dim() not in (1, y.dim())):
+        return NotImplemented
+    y = y.movedim(dim, -1)
+    widths = dx if x is None else (x if x.dim() == 1 else x.movedim(dim, -1)).diff()
+    return ((y[..., 1:] + y[..., :-1]) * widths).sum(-1) / 2
