@@ -42,9 +42,10 @@ def compiled(function):
     return torch.compile(function, backend="latebind", dynamic=True, fullgraph=True)
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_masks_strides_and_shared_heads():
     assert_agrees(
-        compiled(variants), variants, [arguments(*sizes) for sizes in ((9, 11), (65, 300), (70, 3))]
+        compiled(variants), variants, [arguments(*sizes) for sizes in ((9, 11), (65, 300), (70, 3), (2, 5))]
     )
 
 

@@ -78,7 +78,7 @@ def _can_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Any, 
         all(known(a == b) for a, b in same)
         and (mask is None or mask.dim() <= q.dim())
         and not isinstance(scale, torch.SymInt | torch.SymFloat)
-        and not known(q.shape[-2] < _LEAST_FUSED_QUERIES)
+        and not (isinstance(q.shape[-2], int) and q.shape[-2] < _LEAST_FUSED_QUERIES)
     )
 
 
