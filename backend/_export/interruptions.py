@@ -12,6 +12,7 @@ from contextvars import ContextVar
 
 import torch
 
+from latebind._torch_private.graph_lines import original_trace
 from latebind.lowering.errors import CaptureError, Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -85,6 +86,8 @@ def current_trace() -> str:
     if replayed := replayed_trace.get():
         return replayed
     for frame in program_frames():
+        if original := original_trace(frame):
+            return original
         if not frame.f_code.co_filename.startswith(_TORCH):
             return describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     return ""

@@ -8,6 +8,7 @@ import torch
 from torch.export import Dim
 from torch.utils._pytree import tree_structure
 
+import latebind
 from latebind._export.operators import BRANCH
 from latebind._torch_private import fake_tensors, lazy_namespace, programs, schemas
 from latebind._torch_private.fake_tensors import FakeWorld, formula
@@ -98,3 +99,16 @@ def test_a_lazy_namespace_imports_only_for_its_prefix():
     assert not hasattr(torch.ops.export_tests_lazy, "theirs")
     with pytest.raises(ModuleNotFoundError):
         _ = torch.ops.export_tests_lazy.ours_first
+
+
+def test_the_nodes_of_a_graph_module_keep_the_users_lines():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = x.sin()
+            return y.cos()
+
+    args = (torch.ones(2),)
+    program = latebind.export(torch.export.export(Model(), args).module(), args)
+    traces = {node.target: node.meta.get("stack_trace") for node in program.graph.nodes}
+    assert "y = x.sin()" in traces[aten.sin.default]
+    assert "return y.cos()" in traces[aten.cos.default]
