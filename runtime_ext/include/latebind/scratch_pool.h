@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "latebind/abi.h"
 
@@ -31,7 +32,7 @@ class ScratchPool {
       if (fits && (best < 0 || capacity < spare_[best]->capacity)) best = n;
     }
     if (best >= 0) return remove(best) + 1;
-    drop_one_outgrown_by(bytes);
+    drop_those_outgrown_by(bytes);
     // Sizes vary from call to call, so a little extra lets the block serve again.
     const size_t capacity = bytes + (bytes < kMostBytes ? bytes / 8 : 0) + 256;
     void* block = nullptr;
@@ -58,10 +59,17 @@ class ScratchPool {
   static constexpr int kMostBlocks = 48;
   static constexpr size_t kMostBytes = size_t(256) << 20;
 
-  // The new block will serve what that one did, so growing inputs leave no trail of smaller blocks.
-  void drop_one_outgrown_by(size_t bytes) {
-    for (int n = 0; n < count_; ++n)
-      if (spare_[n]->capacity < bytes && spare_[n]->capacity >= bytes / 2) return ::free(remove(n));
+  // Inputs have grown, so those blocks will not serve again. `free` alone would leave their pages resident.
+  void drop_those_outgrown_by(size_t bytes) {
+    constexpr uintptr_t kLargestPage = 64 << 10;
+    for (int n = count_ - 1; n >= 0; --n) {
+      if (spare_[n]->capacity >= bytes || spare_[n]->capacity < bytes / 2) continue;
+      Header* block = remove(n);
+      const uintptr_t start = uintptr_t(block + 1), first = (start + kLargestPage - 1) & -kLargestPage;
+      const uintptr_t last = (start + block->capacity) & -kLargestPage;
+      if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+      ::free(block);
+    }
   }
 
   Header* remove(int n) {
