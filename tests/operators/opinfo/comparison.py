@@ -5,7 +5,15 @@ from torch.testing._internal.common_device_type import precisionOverride, tolera
 
 # Which of several equal elements these point at is unspecified. The value: where `dim` is among the
 # arguments after the input.
-_BREAK_TIES_FREELY = {"topk": 1, "kthvalue": 1, "mode": 0, "median": 0, "nanmedian": 0}
+_BREAK_TIES_FREELY = {
+    "topk": 1,
+    "kthvalue": 1,
+    "mode": 0,
+    "median": 0,
+    "nanmedian": 0,
+    "sort": 0,
+    "argsort": 0,
+}
 _FLOAT32_DEFAULTS = (1.3e-6, 1e-5)  # of assert_close
 
 
@@ -36,6 +44,10 @@ def _specified(sample, results):
     op, given = sample.op, sample.given
     if op.has_nondeterministic_output:  # Uninitialised memory has a shape and a dtype.
         return [torch.zeros_like(x) for x in results]
+    if given.kwargs.get("stable"):
+        return results
+    if op.name == "argsort":  # It gives no values.
+        results = [torch.zeros_like(results[0]), *results]
     if op.name in _BREAK_TIES_FREELY and len(results) > 1 and results[1].dtype == torch.int64:
         values, indices, *rest = results
         if not rest or not given.input.dim():  # The second result is the input.
