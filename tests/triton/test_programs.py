@@ -180,7 +180,8 @@ def test_unique_rows(target):
 
 def test_every_library_routine_is_implemented_or_lowered_around():
     made_by_a_cpu_pass = {"int8_linear", "int8_convolution"}
-    assert set(ROUTINES) - set(library.__all__) == {"dense_ranks", *DRAWS, *made_by_a_cpu_pass}
+    lowered_around = {"attention", "dense_ranks", "segment_matmul", "segment_outer_sum", *DRAWS}
+    assert set(ROUTINES) - set(library.__all__) == lowered_around | made_by_a_cpu_pass
 
 
 def test_convolutions_and_their_gradients(target):
