@@ -16,6 +16,7 @@ from latebind._export.memory import Memory, Uncertain
 from latebind._export.operators import JAGGED
 from latebind._export.recorder import Recorder
 from latebind._export.sequences import Counted
+from latebind._export.values import Missing
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import TreeSpec
@@ -63,7 +64,10 @@ def _changes(model: Heap) -> Iterator[tuple[Any, Any, Any]]:
     """The name, the old value and the new value of each attribute or item of a changed object."""
     for key, after in model.changes().items():
         entries = _entries(after)
-        yield from ((name, old, entries.get(name)) for name, old in _entries(model.before[key]).items())
+        yield from (
+            (name, old, entries.get(name, Missing.UNBOUND))
+            for name, old in _entries(model.before[key]).items()
+        )
 
 
 def _is_replaced(recorder: Recorder, old: Any, new: Any) -> bool:
@@ -96,7 +100,7 @@ def forgotten_attributes(recorder: Recorder, model: Heap) -> list[str]:
 
 def _is_forgotten(old: Any, new: Any) -> bool:
     if type(old) in (int, float):
-        return isinstance(new, (Tensor, *SYMBOLIC)) or new not in (old, None)
+        return isinstance(new, (Tensor, *SYMBOLIC)) or new not in (old, Missing.UNBOUND)
     return old is None and isinstance(new, (Tensor, *SYMBOLIC))
 
 

@@ -212,6 +212,20 @@ def test_a_number_kept_between_calls_is_reported():
     assert model.steps == 0
 
 
+def test_a_number_that_a_call_clears_is_reported():
+    class ScalesOnce(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = 2
+
+        def forward(self, x):
+            scale, self.scale = self.scale, None
+            return x * (scale or 1)
+
+    with pytest.warns(UserWarning, match="changes `scale`"):
+        latebind.export(ScalesOnce(), rows(2)[0])
+
+
 class GrowsItsTable(torch.nn.Module):
     def __init__(self, grown):
         super().__init__()
