@@ -160,12 +160,11 @@ def _with_growing_list(func: Any, *args: Any, **kwargs: Any) -> Any:
     items = args[0] if args else kwargs.pop("tensors", None)
     if isinstance(items, GrowingList):
         dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
-        if func in (*_CONCATENATIONS, torch.stack):
+        if func in (*_CONCATENATIONS, torch.stack, torch.vstack, torch.hstack):
             require(items.size() > 0, f"torch.{func.__name__} expects a non-empty list of tensors")
+            if func in (torch.vstack, torch.hstack):
+                return _stacked_by_rank(items, func is torch.vstack)
             return items.stacked().movedim(0, dim).contiguous() if func is torch.stack else items.joined(dim)
-        if func in (torch.vstack, torch.hstack):
-            require(items.size() > 0, f"torch.{func.__name__} expects a non-empty list of tensors")
-            return _stacked_by_rank(items, func is torch.vstack)
         if func in (torch.tensor, torch.as_tensor):
             stacked = items.stacked()
             is_float = items.of_numbers and stacked.is_floating_point()
