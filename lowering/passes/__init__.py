@@ -1,8 +1,8 @@
-"""The passes, in the order that they run. Each changes the program in place."""
+"""The passes of each target, in the order that they run. Each changes the program in place."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from latebind.lowering import ir
@@ -39,44 +39,103 @@ class Tuning:
     deterministic: bool = False
 
 
+# Hears the name of each step that has ended, and sees the program that it left.
+Listener = Callable[[str, ir.Program], None]
+
+
+class Pass:
+    """A function of the program, with any further arguments. It is named after the function."""
+
+    def __init__(self, function: Callable[..., bool | None], *arguments: object) -> None:
+        self.name, self.function, self.arguments = function.__name__, function, arguments
+
+    def run(self, program: ir.Program, after: Listener) -> bool | None:
+        changed = self.function(program, *self.arguments)
+        after(self.name, program)
+        return changed
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `passes` until none returns True for a change, and `cleanup` after each round that made one."""
+
+    name: str
+    passes: Sequence[Pass]
+    cleanup: Sequence[Pass | Repeat]
+
+    def run(self, program: ir.Program, after: Listener) -> None:
+        def after_inner(name: str, program: ir.Program) -> None:
+            after(f"{self.name}/{name}", program)
+
+        while True:
+            changes = [each.run(program, after_inner) for each in self.passes]
+            if not any(changes):
+                break
+            for step in self.cleanup:
+                step.run(program, after_inner)
+        after(self.name, program)
+
+
+def cpu_passes(tuning: Tuning) -> list[Pass | Repeat]:
+    return [
+        Pass(use_int8_kernels),
+        *_fusion(tuning),
+        Pass(choose_layouts),
+        Pass(fold_epilogues),
+        Pass(pack_operands),
+        *_planning(tuning),
+    ]
+
+
+def device_passes(tuning: Tuning) -> list[Pass | Repeat]:
+    return [
+        *_fusion(tuning),
+        Pass(resolve_conflicts, tuning.deterministic),
+        Pass(remove_dead_code),
+        Pass(hoist_sizes),
+        Pass(choose_layouts),
+        *_planning(tuning),
+    ]
+
+
+def _map_fusion() -> list[Pass | Repeat]:
+    inlining = [Pass(remove_dead_code), Pass(inline_maps)]
+    # What two maps shared has one reader once they are merged.
+    return [*inlining, Repeat("fuse_maps", [Pass(merge_maps)], cleanup=inlining)]
+
+
+def _fusion(tuning: Tuning) -> list[Pass | Repeat]:
+    filters = [Pass(fuse_filters, tuning.mask_scatters), Pass(keep_scalars_in_kernels)]
+    return [
+        *_map_fusion(),
+        Repeat("fuse_filters", filters, cleanup=_map_fusion()),
+        Pass(move_thresholds),
+        Pass(short_circuit_filters),
+        Pass(defer_normalisers),
+    ]
+
+
+def _planning(tuning: Tuning) -> list[Pass | Repeat]:
+    return [
+        Pass(guard_hoisted_loads),
+        Pass(shape_reductions, tuning.reduction_chunk),
+        Pass(elide_copies),
+        Pass(plan_memory),
+    ]
+
+
+def _ignore(name: str, program: ir.Program) -> None:
+    pass
+
+
 def fuse_maps(program: ir.Program) -> None:
-    remove_dead_code(program)
-    inline_maps(program)
-    while merge_maps(program):  # What two maps shared has one reader once they are merged.
-        remove_dead_code(program)
-        inline_maps(program)
+    """Runs only the first passes, which fuse maps into their readers."""
+    for step in _map_fusion():
+        step.run(program, _ignore)
 
 
-def optimise(
-    program: ir.Program,
-    tuning: Tuning | None = None,
-    after: Callable[[str, ir.Program], None] = lambda name, program: None,
-) -> None:
-    """Runs every pass, calling `after` with the name of each stage that has ended."""
+def optimise(program: ir.Program, tuning: Tuning | None = None, after: Listener = _ignore) -> None:
+    """Runs the target's passes. A step inside a `Repeat` is reported as `outer/inner`."""
     tuning = tuning or Tuning()
-    if not tuning.is_device:
-        use_int8_kernels(program)
-    fuse_maps(program)
-    after("fuse_maps", program)
-    while fuse_filters(program, tuning.mask_scatters) | keep_scalars_in_kernels(program):
-        fuse_maps(program)
-    after("fuse_filters", program)
-    move_thresholds(program)
-    short_circuit_filters(program)
-    defer_normalisers(program)
-    if tuning.is_device:
-        resolve_conflicts(program, tuning.deterministic)
-        remove_dead_code(program)
-        hoist_sizes(program)
-        after("prepare_for_device", program)
-    choose_layouts(program)
-    if not tuning.is_device:
-        fold_epilogues(program)
-        pack_operands(program)
-    guard_hoisted_loads(program)
-    shape_reductions(program, tuning.reduction_chunk)
-    after("shape_reductions", program)
-    elide_copies(program)
-    after("elide_copies", program)
-    plan_memory(program)
-    after("plan_memory", program)
+    for step in device_passes(tuning) if tuning.is_device else cpu_passes(tuning):
+        step.run(program, after)
