@@ -1,16 +1,23 @@
 """Runs a function through latebind and compares every call with eager PyTorch."""
 
 import copy
+from unittest import mock
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_leaves, tree_map
 
 from latebind._options import Options
 from latebind._registration import compile_afresh
 from latebind.lowering import ir
 from latebind.lowering.boundary import lower_graph
+from latebind.lowering.errors import CompileError
 from latebind.lowering.interpreter import interpret
-from latebind.lowering.verifier import verify
+from latebind.lowering.passes import Pass
+from latebind.lowering.verifier import InvalidProgram, verify
+
+# The warning of a frame that latebind gave up on. Its results are eager's, so no comparison would fail.
+RUNS_IN_EAGER = "(?s)latebind.*runs in eager"
 
 
 class Interpreted:
@@ -63,15 +70,60 @@ def observe(function, args, grad=False):
     return [*results, *torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)]
 
 
+def attempt(function, args, grad=False):
+    """What `observe` gives, or the error that the call raised."""
+    try:
+        return observe(function, args, grad)
+    except Exception as error:
+        return error
+
+
+def is_compilers_error(error):
+    """Whether compiling failed, or fell back to eager. Most of those errors are `RuntimeError`s too."""
+    return isinstance(error, CompileError | TorchDynamoException | InvalidProgram | Warning)
+
+
+def is_same_error(actual, expected):
+    """An exported program turns the model's own `raise` into a `RuntimeError` that names the type."""
+    if is_compilers_error(actual):
+        return False
+    names_it = type(actual) is RuntimeError and f"{type(expected).__name__}: " in str(actual)
+    return type(actual) is type(expected) or names_it
+
+
+def assert_same_outcome(actual, expected, **tolerances):
+    """Compares two results of `attempt`."""
+    if not isinstance(expected, Exception):
+        if isinstance(actual, Exception):
+            raise actual
+        torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+    elif not isinstance(actual, Exception):
+        raise AssertionError(f"eager raises {expected!r}, but the compiled function does not") from expected
+    elif not is_same_error(actual, expected):
+        raise AssertionError(f"eager raises {expected!r}, but the compiled function {actual!r}") from actual
+
+
 def assert_agrees(compiled, function, calls, grad=False, **tolerances):
-    """Each call gives eager's results, or raises where eager raises."""
+    """Each call gives eager's results, or raises eager's type of error. At least one must give results."""
+    errors = []
     for args in calls:
+        expected = attempt(function, args, grad)
+        assert_same_outcome(attempt(compiled, args, grad), expected, **tolerances)
+        errors.append(expected if isinstance(expected, Exception) else None)
+    assert None in errors, f"no call succeeds, so nothing was compared: {errors}"
+
+
+def verifying_every_pass():
+    """A patch under which the verifier runs after each pass."""
+    run = Pass.run
+
+    def run_and_verify(self, program, after):
+        changed = run(self, program, after)
         try:
-            expected = observe(function, args, grad)
-        except (RuntimeError, IndexError, ValueError):
-            try:
-                observe(compiled, args, grad)
-            except (RuntimeError, IndexError, ValueError):
-                continue
-            raise AssertionError(f"eager raises for {args}, but the compiled function does not") from None
-        torch.testing.assert_close(observe(compiled, args, grad), expected, equal_nan=True, **tolerances)
+            verify(program)
+        except InvalidProgram as error:
+            error.add_note(f"after the pass {self.name}")
+            raise
+        return changed
+
+    return mock.patch.object(Pass, "run", run_and_verify)

@@ -207,7 +207,7 @@ def test_attention_and_its_gradients(target, causal):
         return segment_attention.segment_attention(q, k, v, q_offsets, kv_offsets, 0.2, causal)[0]
 
     offsets = torch.tensor([1, 41, 41, 44, 47]), torch.tensor([0, 35, 39, 39, 42])
-    tensors = torch.randn(48, 2, 70), torch.randn(43, 2, 70), torch.randn(43, 2, 5)
+    tensors = torch.randn(48, 2, 70), torch.randn(43, 2, 70), torch.randn(43, 2, 70)
     check(target, attended, [(*tensors, *offsets)], grad=True)
 
 
