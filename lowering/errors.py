@@ -56,5 +56,9 @@ class CaptureError(CompileError):
     """A program that cannot be traced into a graph."""
 
 
+class SetupError(CompileError):
+    """A wrong option, or a tool that this machine lacks. Running in eager would only hide it."""
+
+
 class Unsupported(Exception):
     """Raised by a rule that does not cover these arguments; the operator then runs in ATen."""

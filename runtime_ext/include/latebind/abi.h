@@ -66,7 +66,7 @@ typedef struct lb_host {
                         int32_t argument_count, lb_value* results, int32_t result_count);
 
   /* The address of a C function of XNNPACK ("xnn_*") or of a BLAS ("sgemm_"), or of the host's own
-     "lb_lend_generator"; or NULL. */
+     "lb_lend_generator" or "lb_poll"; or NULL. */
   void* (*find_symbol)(struct lb_host*, const char* name);
 
   char message[LB_MESSAGE_SIZE]; /* why the call failed */
@@ -85,6 +85,9 @@ typedef struct lb_generator {
 /* Calls `draw` on the host's generator, which nothing else may use meanwhile. It may call it again
    on another state, and then the last call counts. A program whose host has none uses its own. */
 typedef lb_status lb_lend_generator(lb_host*, void (*draw)(lb_generator*, const void*), const void* closure);
+
+/* Called at each step of a loop. Any status but LB_OK ends the call: this is how Ctrl-C stops one. */
+typedef lb_status lb_poll(lb_host*);
 
 /* A compiled library exports one of these, named `latebind_program`. */
 typedef struct lb_program {

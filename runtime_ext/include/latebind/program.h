@@ -176,6 +176,22 @@ class Memory {
   int count_;
 };
 
+// Lets the host stop a loop, which may never end by itself.
+class Interrupts {
+ public:
+  explicit Interrupts(lb_host* host)
+      : host_(host),
+        poll_(reinterpret_cast<lb_poll*>(host->find_symbol ? host->find_symbol(host, "lb_poll") : nullptr)) {}
+
+  void poll() const {
+    if (const lb_status status = poll_ ? poll_(host_) : LB_OK) fail(status, "the call was interrupted");
+  }
+
+ private:
+  lb_host* host_;
+  lb_poll* poll_;
+};
+
 inline void run_fallback(lb_host* host, int index, const lb_value* arguments, int argument_count,
                          lb_value* results, int result_count) {
   if (!host->fallback) fail(LB_RUNTIME_ERROR, "this program needs ATen, which its host does not have");

@@ -1,7 +1,7 @@
 // The Python extension that runs compiled programs on PyTorch tensors. It links to neither PyTorch
 // nor a program: it reaches the one through Python objects, and the other through the C ABI.
+#include "python/host_functions.h"
 #include "python/torch_call.h"
-#include "python/torch_generator.h"
 
 namespace {
 
@@ -47,7 +47,7 @@ PyObject* run_loaded(const Loaded& loaded, PyObject* arguments) {
   GraphCall host;
   host.fallback = fallback, host.fallbacks = loaded.fallbacks;
   host.find_symbol = [](lb_host*, const char* name) {
-    void* own = find_generator(name);
+    void* own = find_host_function(name);
     return own ? own : torch_libraries::find_symbol(name);
   };
 

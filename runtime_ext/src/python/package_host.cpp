@@ -4,7 +4,7 @@
 #include "python/torch_call.h"
 // Python.h must come first.
 #include "package/package.h"
-#include "python/torch_generator.h"
+#include "python/host_functions.h"
 
 namespace {
 
@@ -37,7 +37,7 @@ struct PackageCall : Call {
   explicit PackageCall(const Package& running) : package(running) {
     fallback = nullptr;
     find_symbol = [](lb_host* host, const char* name) {
-      void* own = find_generator(name);
+      void* own = find_host_function(name);
       return own ? own : static_cast<PackageCall*>(host)->package.find_symbol(name);
     };
   }

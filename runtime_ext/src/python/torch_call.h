@@ -7,6 +7,7 @@
 
 #include "latebind/abi.h"
 #include "latebind/scratch_pool.h"
+#include "package/poll_timer.h"
 #include "python/torch_libraries.h"
 
 // Python 3.11 exports these, and they are stable from 3.12.
@@ -119,6 +120,7 @@ struct Call : lb_host {
 
   const Reference tensors{PyList_New(0)};  // keeps the call's tensors alive
   PyThreadState* thread_state;
+  lb::PollTimer polls;
   static constexpr int kMostReleased = 32;
   void* released[kMostReleased];  // dropped when the GIL is next held
   int released_count = 0;

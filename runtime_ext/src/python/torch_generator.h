@@ -36,9 +36,4 @@ lb_status lend_generator(lb_host* host, void (*draw)(lb_generator*, const void*)
   });
 }
 
-void* find_generator(const char* name) {
-  lb_lend_generator* const lend = lend_generator;
-  return strcmp(name, "lb_lend_generator") == 0 ? reinterpret_cast<void*>(lend) : nullptr;
-}
-
 }  // namespace
