@@ -84,11 +84,14 @@ def is_compilers_error(error):
 
 
 def is_same_error(actual, expected):
-    """An exported program turns the model's own `raise` into a `RuntimeError` that names the type."""
+    """Whether an `except` for eager's error catches it.
+
+    The one exception: export turns the model's own `raise` into a `RuntimeError` that names the type.
+    """
     if is_compilers_error(actual):
         return False
     names_it = type(actual) is RuntimeError and f"{type(expected).__name__}: " in str(actual)
-    return type(actual) is type(expected) or names_it
+    return isinstance(actual, type(expected)) or names_it
 
 
 def assert_same_outcome(actual, expected, **tolerances):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import traceback
 from collections import Counter
@@ -13,16 +14,21 @@ from operators.opinfo.bundle import Bundle
 
 import latebind
 from latebind import _pipeline
-from latebind._export.flatten import flatten_program
+from latebind._export.flatten import State, UserInput, flatten_program
 from latebind._options import Options
 from latebind._registration import compile_afresh
 from latebind.codegen.cpp import print_program
 from latebind.lowering.interpreter import interpret
-from support import observe
+from support import attempt, dense_leaves, is_compilers_error
 
-LEGS = ("interpreter", "cpu", "triton")
-_BAD_DATA = (RuntimeError, IndexError, ValueError)
-_EDGES = ("no rows", "one row", "tiny", "all low", "all high")
+LEGS = ("module", "interpreter", "cpu", "triton")
+_BAD_DATA = (RuntimeError, IndexError, ValueError, ArithmeticError)
+_TOLERANCE = 2e-4
+_UNCHECKED = {"check": False} if "check" in inspect.signature(latebind.export).parameters else {}
+
+
+class Mismatch(Exception):
+    """A call gave results that eager does not."""
 
 
 @dataclass
@@ -30,6 +36,16 @@ class Outcome:
     seed: int
     calls: Counter = field(default_factory=Counter)  # by leg: how many gave eager's results
     faults: list = field(default_factory=list)
+    refusal: str = ""
+    is_wrong: bool = False
+
+    @property
+    def verdict(self):
+        if self.faults:
+            return "wrong" if self.is_wrong else "crashed"
+        if self.refusal:
+            return "refused"
+        return "right" if self.calls else "untested"
 
 
 @contextlib.contextmanager
@@ -47,103 +63,189 @@ def _plain_cond(test, then, otherwise, operands):
     return (then if test else otherwise)(*operands)
 
 
-def _observed(function, args, grad):
-    """What `observe` gives, or the error that bad data raised."""
-    torch.default_generator.manual_seed(0)
-    try:
-        return observe(function, args, grad)
-    except _BAD_DATA as error:
-        return error
-
-
 class Trial:
-    """One program on its way through the legs."""
+    """One program on its way through the legs. `compile` leaves the C++ to be built in `sources`."""
 
     def __init__(self, program, folder):
         self.program, self.function, self.calls = program, program.function(folder), program.calls()
-        self.outcome, self.expected = Outcome(program.seed), {}
-        self.graph = self.planned = self.code = None
+        self.folder, self.outcome, self.expected, self.sources = folder, Outcome(program.seed), {}, []
 
     @contextlib.contextmanager
     def stage(self, name):
         try:
             yield
         except Exception as error:
+            self.outcome.is_wrong |= isinstance(error, Mismatch)
             lines = traceback.format_exception(getattr(error, "inner_exception", error))
-            self.outcome.faults.append(f"{name}: {''.join(lines[-3:])[-1500:]}")
+            shown = str(error) if isinstance(error, Mismatch) else "".join(lines[-3:])[-1500:]
+            self.outcome.faults.append(f"{name}: {shown}")
 
-    def compare(self, leg, function, names, threads=1, grad=False):
+    def observed(self, function, args):
+        torch.default_generator.manual_seed(0)
+        return attempt(function, args)
+
+    def eager(self, name):
+        if name not in self.expected:
+            # With more threads, eager's duplicate writes race.
+            with _threads(1), mock.patch.object(torch, "cond", _plain_cond):
+                self.expected[name] = self.observed(self.function, self.calls[name])
+        return self.expected[name]
+
+    def assert_close(self, actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
+
+    def compare(self, leg, function, names, threads=1):
         for name in names:
             args = self.calls[name]
-            with self.stage(f"{leg}, {name} {[tuple(x.shape) for x in args]}"):
-                if (name, grad) not in self.expected:
-                    # With more threads, eager's duplicate writes race.
-                    with _threads(1), mock.patch.object(torch, "cond", _plain_cond):
-                        self.expected[name, grad] = _observed(self.function, args, grad)
+            shown = [x.tolist() if x.dim() == 1 else tuple(x.shape) for x in args]
+            with self.stage(f"{leg}, {name} {shown}"):
+                expected = self.eager(name)
                 with _threads(threads):
-                    actual, expected = _observed(function, args, grad), self.expected[name, grad]
-                if isinstance(expected, Exception):
-                    assert isinstance(actual, Exception), f"only eager raises {expected!r}"
-                    continue
-                if isinstance(actual, Exception):
-                    raise actual
-                torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
-                self.outcome.calls[leg] += 1
+                    actual = self.observed(function, args)
+                self.check(actual, expected)
+                self.outcome.calls[leg] += not isinstance(expected, Exception)
+            # Eager keeps what a failed call wrote before it failed, and a compiled program does not.
+            if isinstance(self.expected.get(name), Exception) and "self.total" in self.program.source:
+                break
+        self.outcome.calls = +self.outcome.calls
 
-    def export(self):
-        with self.stage("compiling"):
-            args = self.calls["ordinary"]
-            flat = flatten_program(latebind.export(self.function, args, None, self.program.dynamic_shapes()))
-            self.graph, self.weights = flat.graph, [flat.inputs[n].tensor for n in flat.constant_inputs]
-            self.planned = _pipeline.plan_for_cpu(self.graph, ())
-            self.code = print_program(self.planned)
-
-    def _called(self, run):
-        return lambda *args: run([*self.weights, *args])
-
-    def interpreter(self):
-        run = functools.partial(interpret, self.planned)
-        self.compare("interpreter", self._called(run), ("ordinary", *_EDGES))
-
-    def cpu(self, bundle):
-        self.compare(
-            "cpu", self._called(functools.partial(bundle.run, self.planned, self.code)), self.calls, 2
-        )
-
-    def triton(self):
-        with self.stage("compiling for triton"), mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-            run = _pipeline.compile_aten_graph(self.graph, Options(target="triton"))
-            self.compare("triton", self._called(run), ("ordinary", _EDGES[self.program.seed % len(_EDGES)]))
+    def check(self, actual, expected):
+        if isinstance(expected, Exception) and not isinstance(expected, _BAD_DATA):
+            raise expected  # The grammar's fault, or export has left something in the program's objects.
+        if isinstance(actual, Exception):
+            rejects_data = isinstance(actual, _BAD_DATA) and not is_compilers_error(actual)
+            if not (rejects_data and isinstance(expected, Exception)):
+                raise actual
+        elif isinstance(expected, Exception):
+            raise Mismatch(f"only eager raises {expected!r}")
+        else:
+            try:
+                self.assert_close(actual, expected)
+            except AssertionError as error:
+                raise Mismatch(str(error)) from None
 
     def torch_compile(self):
-        """As users run it: through Dynamo, with gradients, and built with the usual flags."""
-        compiled = compile_afresh(self.function, Options(), _pipeline.compile_aten_graph)
+        """As users run it: through Dynamo, and built with the usual flags."""
+        compiled = compile_afresh(self.program.function(self.folder), Options(), _pipeline.compile_aten_graph)
         # Dynamo compiles again for inputs of size 0 or 1.
-        names = ("ordinary", "all low", "all high", "several blocks", "large")
+        names = [name for name, args in self.calls.items() if all(len(x) > 1 for x in args)]
+        self.function, self.expected = self.program.function(self.folder), {}
         self.compare("torch.compile", compiled, names, 2)
-        torch._dynamo.reset()
+
+
+class ExportTrial(Trial):
+    def compile(self):
+        with self.stage("compiling"):
+            args, shapes = tuple(x.clone() for x in self.calls["ordinary"]), self.program.dynamic_shapes()
+            try:
+                # Export's own check would turn a wrong result into a refusal.
+                self.exported = latebind.export(self.function, args, None, shapes, **_UNCHECKED)
+            except latebind.CaptureError as error:
+                self.outcome.refusal = str(error)
+                return
+            self.flat = flatten_program(self.exported)
+            self.planned = _pipeline.plan_for_cpu(self.flat.graph, ())
+            self.code = print_program(self.planned)
+            self.sources.append(self.code.source)
+
+    def called(self, run):
+        """`run` with the program's weights, and with a new copy of its state."""
+        held = [None if isinstance(each, UserInput) else each.tensor for each in self.flat.inputs]
+        kinds = self.flat.inputs
+        held = [x.clone() if isinstance(each, State) else x for each, x in zip(kinds, held, strict=True)]
+        return lambda *args: run(
+            [args[each.leaf] if x is None else x for each, x in zip(kinds, held, strict=True)]
+        )
+
+    def run(self, legs, bundle):
+        small = ("ordinary", *self.program.edges)
+        if "interpreter" in legs:
+            self.compare("interpreter", self.called(functools.partial(interpret, self.planned)), small)
+        if "cpu" in legs:
+            with self.stage("building"):
+                run = functools.partial((bundle or Bundle(self.sources)).run, self.planned, self.code)
+                self.compare("cpu", self.called(run), self.calls, 2)
+        if "triton" in legs and self.program.kind == "tensors":
+            with self.stage("compiling for triton"), mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+                run = _pipeline.compile_aten_graph(self.flat.graph, Options(target="triton"))
+                edge = self.program.edges[self.program.seed % len(self.program.edges)]
+                self.compare("triton", self.called(run), ("ordinary", edge))
+        if "module" in legs and self.program.kind == "python":  # Last, as it changes the program's state.
+            with self.stage("making the module"):
+                self.compare("module", self.exported.module(), small)
+
+
+class GradientTrial(Trial):
+    """Goes through `torch.compile`, whose forward and backward graphs both run on each leg."""
+
+    # Dynamo would compile again for the others, which have inputs of size 0 or 1.
+    _SMALL = ("ordinary", "all low", "all high")
+
+    def compile(self):
+        """Dynamo compiles as it runs, so this is the interpreter's leg too."""
+        self.execute = lambda planned, code, arguments: interpret(planned, arguments)
+        self.compiled = compile_afresh(self.function, Options(), self.compile_graph)
+        self.compare("interpreter", self.compiled, self._SMALL, 2)  # Dynamo guards on the threads.
+
+    def compile_graph(self, graph, options, constant_inputs=()):
+        planned = _pipeline.plan_for_cpu(graph, constant_inputs)
+        code = print_program(planned)
+        self.sources.append(code.source)
+        return lambda arguments: self.execute(planned, code, arguments)
+
+    def run(self, legs, bundle):
+        def natively(planned, code, arguments):
+            # A call that takes a new path compiles more.
+            built = bundle if bundle and code.source in bundle.numbers else Bundle([code.source])
+            return built.run(planned, code, arguments)
+
+        if "cpu" in legs:
+            self.execute = natively
+            self.compare("cpu", self.compiled, (*self._SMALL, "several blocks"), 2)
+
+    def observed(self, function, args):
+        return super().observed(functools.partial(_with_gradients, function), args)
+
+    def check(self, actual, expected):
+        # Eager has no gradient once it has overwritten what it saved. A compiled graph may have saved less.
+        if not (isinstance(expected, RuntimeError) and "modified by an inplace" in str(expected)):
+            super().check(actual, expected)
+
+    def assert_close(self, actual, expected):
+        """A gradient sums terms that may cancel, so its error is relative to its largest element."""
+        super().assert_close(actual[:-2], expected[:-2])
+        for ours, eagers in zip(actual[-2:], expected[-2:], strict=True):
+            scale = max([1.0, *eagers.nan_to_num(0, 0, 0).abs().flatten().tolist()])
+            super().assert_close(ours / scale, eagers / scale)
+
+
+@torch.enable_grad()
+def _with_gradients(function, *args):
+    """The results, the arguments afterwards, and their gradients for a loss with small integer weights."""
+    leaves = [x.detach().requires_grad_() for x in args]
+    given = [x.clone() for x in leaves]  # A leaf cannot be written to.
+    results = dense_leaves([function(*given), given])
+    weighted = [x.flatten() * (torch.arange(x.numel()) % 5 - 2) for x in results if x.requires_grad]
+    gradients = torch.autograd.grad(sum(x.sum() for x in weighted), leaves, materialize_grads=True)
+    return [x.detach() for x in (*results, *gradients)]
 
 
 def run_batch(programs, folder, legs=LEGS, starting=lambda seed: None):
     """Yields the outcome of each program. `starting` hears whose work comes next, in case it crashes."""
-    trials = [Trial(program, folder) for program in programs]
+    trials = [(GradientTrial if each.kind == "gradients" else ExportTrial)(each, folder) for each in programs]
     for trial in trials:
         starting(trial.program.seed)
-        trial.export()
-    compiled = [trial for trial in trials if trial.code]
+        trial.compile()
+    sources = [source for trial in trials for source in trial.sources]
     bundle = None
     with contextlib.suppress(latebind.CompileError):  # Each is then built alone, to find the culprit.
-        bundle = Bundle([trial.code.source for trial in compiled]) if compiled and "cpu" in legs else None
+        bundle = Bundle(sources) if sources and "cpu" in legs else None
     for trial in trials:
         starting(trial.program.seed)
-        if trial.code and "interpreter" in legs:
-            trial.interpreter()
-        if trial.code and "cpu" in legs:
-            with trial.stage("building"):
-                trial.cpu(bundle or Bundle([trial.code.source]))
-        if trial.code and "triton" in legs:
-            trial.triton()
+        if trial.sources:
+            trial.run(legs, bundle)
         if "torch.compile" in legs:
             trial.torch_compile()
         trial.expected.clear()
         yield trial.outcome
+    torch._dynamo.reset()

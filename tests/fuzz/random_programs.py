@@ -1,9 +1,10 @@
-"""From a seed to a program and the calls to try it on."""
+"""From a seed to a program of tensor operations, and the calls to try it on."""
 
 import functools
 import importlib.util
 import random
 import re
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,17 @@ from fuzz.grammar import CONSUMERS, ENDINGS, MUTATIONS, PARTS, PRODUCERS
 _DTYPES = (*[torch.float32] * 5, torch.float64, torch.int64, torch.int32)
 # Around the widths of vectors, and the lengths up to which reductions are unrolled.
 _FIXED_WIDTHS = (1, 2, 3, 4, 8, 9, 16, 17, 33)
+# Eager has no gradient for the first two, `topk` may break ties either way, and a narrow dtype rounds.
+_NO_EXACT_GRADIENT = re.compile(r"unique|^jagged.*sum|topk|\$dtype")
+
+
+def imported(path, source):
+    """The module is written to a file, since export reads the source of a function that branches."""
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _expanded(template, chance, names):
@@ -40,15 +52,19 @@ class Program:
     source: str
     dtype: torch.dtype
     widths: tuple  # of each matrix; None if it varies
+    kind: str = "tensors"  # or "gradients"
+    edges = ("no rows", "one row", "tiny", "all low", "all high")
 
     @staticmethod
-    def from_seed(seed, most_steps):
+    def from_seed(seed, most_steps, kind="tensors"):
         chance, names, lines = random.Random(seed), ["y", "x"], []
         tables = [
             PRODUCERS if chance.random() < 0.2 else CONSUMERS for _ in range(chance.randint(2, most_steps))
         ]
         tables[chance.randrange(len(tables) - 1)] = PRODUCERS
         for number, table in enumerate(tables):
+            if kind == "gradients":
+                table = [line for line in table if not _NO_EXACT_GRADIENT.search(line)]
             lines.append(f"t{number} = {_expanded(chance.choice(table), chance, names)}")
             names.append(f"t{number}")
         if chance.random() < 0.1:
@@ -58,19 +74,15 @@ class Program:
         lines.append(f"return ({', '.join(results)},)")
         source = "\n    ".join(["def program(x, y):", *lines])
         widths = tuple(chance.choice(_FIXED_WIDTHS) if chance.random() < 0.6 else None for _ in range(2))
-        return Program(seed, source, chance.choice(_DTYPES), widths)
+        dtypes = [dtype for dtype in _DTYPES if dtype.is_floating_point or kind != "gradients"]
+        return Program(seed, source, chance.choice(dtypes), widths, kind)
 
     def __str__(self):
-        return f"# seed {self.seed}: {self.dtype}, widths {self.widths}\n{self.source}"
+        return f"# seed {self.seed}, {self.kind}: {self.dtype}, widths {self.widths}\n{self.source}"
 
     def function(self, folder):
-        """It is written to a file, since export reads the source of a function that branches."""
-        path = folder / f"program_{self.seed}.py"
-        path.write_text(f"from fuzz.grammar import *\n\n{self.source}\n")
-        spec = importlib.util.spec_from_file_location(path.stem, path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module.program
+        source = f"from fuzz.grammar import *\n\n{self.source}\n"
+        return imported(folder / f"{self.kind}_{self.seed}.py", source).program
 
     def dynamic_shapes(self):
         return tuple(

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from operators.opinfo.bundle import Bundle
 
-from fuzz.legs import Trial, run_batch
+from fuzz.legs import ExportTrial, run_batch
 from fuzz.random_programs import Program
 from latebind.runtime_ext import libraries
 
@@ -35,13 +35,14 @@ def kernel_programs():
 
 def overflow(folder):
     """Writes one element past a scratch block, to show that this would have been seen."""
-    trial = Trial(Program(0, "def program(x, y):\n    return (x + 1,)", torch.float32, (1, 1)), folder)
-    trial.export()
+    program = Program(0, "def program(x, y):\n    return (x + 1,)", torch.float32, (1, 1))
+    trial = ExportTrial(program, folder)
+    trial.compile()
     start = "  Memory::Slot slots["
     assert start in trial.code.source
     source = trial.code.source.replace(start, f"  Scratch<f32>(host, 3)[3] = 0;\n{start}")
     trial.code = dataclasses.replace(trial.code, source=source)
-    trial.cpu(Bundle([source]))
+    trial.run(["cpu"], Bundle([source]))
 
 
 def main(first, count, folder):
