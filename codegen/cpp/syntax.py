@@ -19,6 +19,7 @@ _STATUSES = {
     IndexError: "LB_INDEX_ERROR",
     ValueError: "LB_VALUE_ERROR",
     ZeroDivisionError: "LB_ZERO_DIVISION",
+    OverflowError: "LB_OVERFLOW_ERROR",
 }
 _LONGEST_MESSAGE = 900
 _LINE_LENGTH = 108

@@ -22,7 +22,8 @@ typedef enum lb_status {
   LB_VALUE_ERROR = 3,
   LB_OUT_OF_MEMORY = 4,
   LB_HOST_ERROR = 5, /* a callback failed, and the host knows why */
-  LB_ZERO_DIVISION = 6
+  LB_ZERO_DIVISION = 6,
+  LB_OVERFLOW_ERROR = 7
 } lb_status;
 
 typedef enum lb_dtype {

@@ -187,6 +187,7 @@ PyObject* exception_for(lb_status status) {
     case LB_INDEX_ERROR: return PyExc_IndexError;
     case LB_VALUE_ERROR: return PyExc_ValueError;
     case LB_ZERO_DIVISION: return PyExc_ZeroDivisionError;
+    case LB_OVERFLOW_ERROR: return PyExc_OverflowError;
     default: return PyExc_RuntimeError;
   }
 }
