@@ -73,7 +73,8 @@ class FakeWorld:
     def size(self, low: int = 0, high: int | None = None) -> Size:
         size = self.shape_env.create_unbacked_symint()
         self.shape_env.var_to_range[size.node.expr] = value_range(low, high)
-        self.shape_env.size_like.add(size.node.expr)
+        if hasattr(self.shape_env, "size_like"):  # until torch 2.15
+            self.shape_env.size_like.add(size.node.expr)
         return size
 
     def symbol_like(self, expr: Any) -> Size:
