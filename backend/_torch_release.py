@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-OLDEST, NEWEST = (2, 11), (2, 15)
+OLDEST, NEWEST = (2, 11), (2, 16)
 
 
 def check(version: str) -> None:
