@@ -8,8 +8,9 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from latebind import _torch_release  # noqa: F401 (refuses a release that lacks the private names below)
-from latebind._torch_private import lazy_namespace
+import torch
+
+from latebind import _torch_release
 
 if TYPE_CHECKING:
     from latebind._explain import explain
@@ -43,12 +44,20 @@ _MODULES = {
     "to_executorch": "latebind._mobile.converting",
 }
 
-# torch.export.load looks up the operators that an exported program holds.
-lazy_namespace.install("latebind", "", "latebind._export.operators")
-lazy_namespace.install("higher_order", "latebind_", "latebind._export.operators")
-
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'latebind' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def _install() -> None:
+    from latebind._torch_private import lazy_namespace  # only once the release has been checked
+
+    # torch.export.load looks up the operators that an exported program holds.
+    lazy_namespace.install("latebind", "", "latebind._export.operators")
+    lazy_namespace.install("higher_order", "latebind_", "latebind._export.operators")
+
+
+_torch_release.check(torch.__version__)
+_install()

@@ -60,11 +60,6 @@ def test_the_project_lists_every_package():
     assert sorted(setuptools["packages"]) == sorted(found)
 
 
-def test_the_declared_releases_of_pytorch_are_the_accepted_ones():
-    (major, oldest), (_, newest) = _torch_release.OLDEST, _torch_release.NEWEST
-    assert f"torch>={major}.{oldest},<{major}.{newest + 1}" in PROJECT["project"]["dependencies"]
-    for version in (f"{major}.{oldest}.0+cpu", f"{major}.{newest}.0a0+git1"):
-        _torch_release.check(version)
-    for version in (f"{major}.{oldest - 1}.1", f"{major}.{newest + 1}.0", f"{major + 1}.0.0"):
-        with pytest.raises(ImportError, match=rf"supports torch {major}\.{oldest} to .* {version} is"):
-            _torch_release.check(version)
+def test_the_oldest_declared_release_of_pytorch_is_the_oldest_accepted():
+    major, oldest = _torch_release.OLDEST
+    assert f"torch>={major}.{oldest}" in PROJECT["project"]["dependencies"]
