@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import platform
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latebind.codegen import cache
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import CompileError, SetupError
 
 # Integers wrap and floats are not contracted, so that results are eager's.
 _FLAGS = (
@@ -25,6 +26,7 @@ _FLAGS = (
 _INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 _CALL_IN_F64 = re.compile(r"<f64>\(\s*host\b")
 _PARTS = re.compile(r"// In (\d+) parts")
+_OUT_OF_ROOM = {errno.ENOSPC: "No space left on device", errno.EDQUOT: "quota exceeded"}
 
 
 def parts_line(count: int) -> str:
@@ -44,6 +46,7 @@ class Runtime:
 class Toolchain:
     command: tuple[str, ...]
     runtime: Runtime
+    is_portable: bool = False  # Its libraries go into files, and are not loaded from the cache.
 
     @staticmethod
     def for_this_machine(runtime: Runtime) -> Toolchain:
@@ -51,7 +54,7 @@ class Toolchain:
         found = next(filter(None, map(shutil.which, chosen[:1] or ["g++", "clang++", "c++"])), None)
         if found is None:
             problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found on PATH"
-            raise CompileError(
+            raise SetupError(
                 f"latebind needs a C++ compiler, but {problem}.",
                 advice="Install g++ (on Debian or Ubuntu: apt install g++), or set CXX to a C++17 compiler.",
             )
@@ -62,7 +65,7 @@ class Toolchain:
     def portable(self, level: str) -> Toolchain:
         """Builds stripped code for every processor of an `-march` level, whatever CXX asks for."""
         kept = [flag for flag in self.command[1:] if not flag.startswith("-m")]
-        return Toolchain((self.command[0], *kept, f"-march={level}", "-s"), self.runtime)
+        return Toolchain((self.command[0], *kept, f"-march={level}", "-s"), self.runtime, is_portable=True)
 
     def shared_library(
         self, source: str, flags: Sequence[str] = (), beside: Path | None = None, linked: Sequence[str] = ()
@@ -96,7 +99,8 @@ class Toolchain:
                 objects = [*own, *kernel_objects]
             self._run("-shared", *objects, *linked, "-o", library, "-ldl", "-lpthread")
 
-        return cache.cached(f"{self._key(source, files, [*flags, *linked])}.so", build)
+        library = cache.cached(f"{self._key(source, files, [*flags, *linked])}.so", build)
+        return library if self.is_portable else cache.loadable(library)
 
     def object_file(self, source: str, flags: Sequence[str], beside: Path) -> Path:
         """Compiles `source` alone, to be `linked` into a library."""
@@ -145,13 +149,17 @@ class Toolchain:
         return cache.key_of(compiler, _processor(), *settings, source, *map(_read, files))
 
     def _run(self, *arguments: str | Path) -> None:
+        in_english = os.environ | {"LC_ALL": "C"}
         try:
             result = subprocess.run(
-                [*self.command, *arguments], capture_output=True, text=True, errors="replace"
+                [*self.command, *arguments], capture_output=True, text=True, errors="replace", env=in_english
             )
         except OSError as error:
-            raise CompileError(f"latebind could not run {self.command[0]}: {error}") from None
+            raise SetupError(f"latebind could not run {self.command[0]}: {error}") from None
         if result.returncode:
+            for number, message in _OUT_OF_ROOM.items():
+                if message in result.stderr:
+                    raise OSError(number, message)  # The cache tries another folder.
             raise CompileError(
                 f"{self.command[0]} failed on latebind's code:\n{result.stderr[:4000]}",
                 advice="Set CXX to GCC 12, Clang 14 or newer. If that is what ran, please report this.",

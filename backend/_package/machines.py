@@ -22,7 +22,7 @@ from latebind._package.container import replacing
 from latebind._package.native import architecture_of
 from latebind.codegen import cache
 from latebind.codegen.toolchain import Runtime, Toolchain
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import SetupError
 from latebind.runtime_ext import libraries
 
 TARGETS = ("cpu", "aarch64")
@@ -83,13 +83,13 @@ class Machine:
 
 def for_target(target: str) -> Machine:
     if sys.platform != "linux" or platform.machine() not in _ARCHITECTURES:
-        raise CompileError("latebind builds packages on Linux for x86_64 and aarch64, but not here.")
+        raise SetupError("latebind builds packages on Linux for x86_64 and aarch64, but not here.")
     native = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
     if target in ("cpu", platform.machine()):
         return Machine(platform.machine(), native)
     name, *flags = shlex.split(os.environ.get("LATEBIND_AARCH64_CXX", "")) or ["aarch64-linux-gnu-g++"]
     if (found := shutil.which(name)) is None:
-        raise CompileError(
+        raise SetupError(
             f'latebind needs a cross compiler for target="aarch64", but {name!r} was not found.',
             advice="Install one (on Debian or Ubuntu: apt install g++-aarch64-linux-gnu),"
             " or name it in LATEBIND_AARCH64_CXX.",
@@ -101,9 +101,9 @@ def for_target(target: str) -> Machine:
 
 def installed_executorch() -> Path:
     if (folder := libraries.executorch_folder()) is None:
-        raise CompileError(
+        raise SetupError(
             "latebind needs the libraries of the executorch wheel for this model.",
-            advice="Install it: pip install executorch",
+            advice="Install latebind again with its dependencies, which include it.",
         )
     return folder
 
@@ -114,7 +114,7 @@ def _aarch64_executorch() -> Path:
         for folder in (Path(given), Path(given) / "executorch"):
             if _holds_aarch64_libraries(folder):
                 return folder
-        raise CompileError(
+        raise SetupError(
             f"LATEBIND_AARCH64_EXECUTORCH names {given!r}, which lacks ExecuTorch's aarch64 libraries.",
             advice=_fetching_advice(),
         )
@@ -150,7 +150,7 @@ def _fetch(folder: Path) -> None:
         command = [sys.executable, "-m", "pip", "download", "--dest", workshop, *_wheel_arguments()]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
-            raise CompileError(
+            raise SetupError(
                 "latebind needs XNNPACK from ExecuTorch's aarch64 wheel, which pip could not fetch:\n"
                 + result.stderr.strip()[-1000:],
                 advice=_fetching_advice(),

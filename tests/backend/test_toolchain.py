@@ -4,12 +4,14 @@ import ctypes
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import latebind
 from latebind import CompileError, runtime_ext
+from latebind.codegen import cache as cache_module
 from latebind.codegen import toolchain
 from latebind.codegen.cpp import source_file
 from support import assert_agrees
@@ -69,6 +71,29 @@ def test_a_cache_that_cannot_be_written_is_worked_around(tmp_path, monkeypatch):
     monkeypatch.setenv("LATEBIND_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with pytest.warns(UserWarning, match="LATEBIND_CACHE_DIR"):
         assert ctypes.CDLL(str(build())).answer() == 42
+
+
+def test_code_runs_from_a_copy_if_the_cache_is_mounted_noexec(cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "_is_noexec", lambda path: path == cache)
+    assert build().parent != cache
+    assert ctypes.CDLL(str(build())).answer() == 42
+    monkeypatch.setattr(cache_module, "_is_noexec", lambda path: True)
+    with pytest.raises(CompileError, match=r"noexec.\nSet LATEBIND_CACHE_DIR"):
+        build()
+
+
+def test_a_full_cache_is_worked_around_or_named(cache, tmp_path, monkeypatch):
+    def write(path):
+        (Path("/dev/full") if cache in path.parents else path).write_bytes(b"built")
+
+    with pytest.warns(UserWarning, match="No space left.*LATEBIND_CACHE_DIR"):
+        assert cache_module.cached("entry", write).read_bytes().startswith(b"built")
+    compiler = tmp_path / "compiler"
+    compiler.write_text("#!/bin/sh\necho 'ld: final link failed: No space left on device' >&2; exit 1")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    with pytest.raises(CompileError, match=r"No space left on device.\nSet LATEBIND_CACHE_DIR"):
+        build()
 
 
 @pytest.mark.parametrize("variable", ["CXX", "PATH"])
