@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
+import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -19,7 +21,7 @@ from latebind.codegen import cache
 from latebind.codegen.triton import TritonProgram, print_program
 from latebind.lowering import ir
 from latebind.lowering.boundary import lower_graph
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import SetupError
 from latebind.lowering.library.random_numbers import DRAWS
 from latebind.lowering.passes import Tuning, optimise
 from latebind.lowering.passes.devices import move_to_readers
@@ -33,12 +35,12 @@ _MISSING_ROUTINES = ("attention", "dense_ranks", "segment_matmul", "segment_oute
 
 def check_can_run(device: torch.device) -> None:
     if device.type == "cpu" and not triton.knobs.runtime.interpret:
-        raise CompileError(
+        raise SetupError(
             'latebind got options={"target": "triton"} for a graph with no CUDA tensors.',
             advice="Move the inputs to a GPU, or set TRITON_INTERPRET=1 to run in Triton's interpreter.",
         )
     if device.type != "cpu" and not isinstance(tl.sum, triton.JITFunction):
-        raise CompileError(
+        raise SetupError(
             "latebind cannot compile for a GPU, because Triton was imported with TRITON_INTERPRET=1.",
             advice="Unset it, or move the inputs to the CPU.",
         )
@@ -57,6 +59,26 @@ def plan(graph: GraphModule, constant_inputs: Collection[int], device: torch.dev
 def build(program: ir.Program, device: torch.device, replays: bool) -> tuple[TritonProgram, LoadedProgram]:
     code = print_program(program, device)
     return code, LoadedProgram(code, program.constants, device, replays)
+
+
+def compiler_threads() -> ThreadPoolExecutor:
+    """Threads in which Triton may compile."""
+    _parse_in_turn()
+    return ThreadPoolExecutor()
+
+
+@functools.cache
+def _parse_in_turn() -> None:
+    """Triton calls `ast.parse`, which fails in Python 3.11 and early 3.12 if two threads are inside it."""
+    owner: Any = next(kind for kind in triton.JITFunction.__mro__ if "parse" in vars(kind))
+    parse, turn = owner.parse, threading.RLock()
+
+    @functools.wraps(parse)
+    def locked(function: Any) -> Any:
+        with turn:
+            return parse(function)
+
+    owner.parse = locked
 
 
 def execute(source: str) -> dict[str, Any]:
@@ -82,7 +104,7 @@ class LoadedProgram:
         if device.type != "cpu":
             queues.current_stream(device.index)  # Starts Triton's driver, before threads can race to.
             # Now, and not at the first launch, so that no later call waits for a compiler.
-            with ThreadPoolExecutor() as pool:
+            with compiler_threads() as pool:
                 list(pool.map(self._prepare, dict.fromkeys(module["KERNELS"])))
 
     def _prepare(self, kernel: Kernel) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from latebind._package.container import Blobs, Json
 from latebind._pipeline import first_gpu
 from latebind.codegen.triton import print_program
 from latebind.lowering import ir
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import CompileError, SetupError
 from latebind.lowering.values import CPU, Value
 from latebind.runtime_ext import gpu
 from latebind.runtime_ext.gpu.kernel import Kernel
@@ -31,7 +30,7 @@ _PARAMETERS = re.compile(r"\.entry\s+\w+\(([^)]*)\)")
 def lower(flat: FlatProgram) -> ir.Program:
     """A program that was exported on the CPU moves to the GPU as a whole."""
     if not isinstance(tl.sum, triton.JITFunction):
-        raise CompileError(
+        raise SetupError(
             "latebind cannot compile for a GPU, because Triton was imported with TRITON_INTERPRET=1.",
             advice="Unset it while packaging.",
         )
@@ -43,7 +42,7 @@ def add_code(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
     device = first_gpu(flat.graph) or CPU
     code = print_program(program, device)
     kernels = list(dict.fromkeys(_triton.execute(code.source)["KERNELS"]))
-    with ThreadPoolExecutor() as pool:
+    with _triton.compiler_threads() as pool:
         built = [list(pool.map(_variants, kernels, [each] * len(kernels))) for each in _CAPABILITIES]
     levels = [
         *zip(_CAPABILITIES, built, ["cubin"] * len(built), strict=True),
