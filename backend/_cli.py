@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import latebind
+from latebind._mobile import pte
 from latebind._package import container, files, summary
+
+_SOURCE_SUFFIXES = (".cpp", ".h", ".cmake", ".txt")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         options.command(options)
-    except (OSError, RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
-        print(f"latebind: {error}", file=sys.stderr)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would flush again at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        print(f"latebind: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
     return 0
 
@@ -72,19 +81,31 @@ def _capacity(text: str) -> tuple[str | None, int]:
     return name or None, int(rows)
 
 
+def _check_outputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
+    """Before any work. Files are compared by identity, so that no link or other spelling hides one."""
+    for output in outputs:
+        container.check_replaceable(output)
+        for given in inputs:
+            if output.exists() and given.exists() and output.samefile(given):
+                raise ValueError(f"writing {output} would overwrite the input {given}; name another with -o")
+
+
 def _compile(options: argparse.Namespace) -> None:
-    import torch
-
-    # First, since this registers the operators that the program may hold.
     from latebind._package.building import package
+    from latebind._package.saved_programs import load_program
 
-    output = options.output or options.program.with_suffix(".lbp")
+    output = options.output or options.program.parent / f"{options.program.stem}.lbp"
     if options.capacity and output.suffix != ".pte":
         raise ValueError("--capacity is for a .pte; the outputs of a package need none")
-    with options.program.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"{options.program} is not a program saved by torch.export.save")
-    program = torch.export.load(options.program)
+    outputs = [output]
+    if output.suffix == ".pte":
+        project = pte.sources_beside(output).rglob("*")
+        outputs += [
+            pte.library_beside(output),
+            *(each for each in project if each.suffix in _SOURCE_SUFFIXES),
+        ]
+    _check_outputs(outputs, [options.program])
+    program = load_program(options.program)
     if output.suffix == ".pte":
         print(latebind.to_executorch(program, output, options.target, capacity=dict(options.capacity or ())))
     else:
@@ -101,6 +122,8 @@ def _inspect(options: argparse.Namespace) -> None:
 def _run(options: argparse.Namespace) -> None:
     from latebind._package import arrays
 
+    if options.output:
+        _check_outputs([options.output], [*files.parts_of(options.package), *options.inputs])
     package = latebind.load(options.package)
     results = arrays.run(package, options.inputs)
     if options.output:

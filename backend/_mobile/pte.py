@@ -18,6 +18,7 @@ LARGEST_SIZE = 2**31 - 1  # ExecuTorch keeps sizes in 32 bits, and its Python bi
 _PREFIX, _EXTENDED = struct.Struct("<I4s"), struct.Struct("<4sIQQQ")
 _SEGMENT_ALIGNMENT = 128
 _CHECKSUM_SIZE = 4
+_DIGEST_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,26 @@ class File(container.Container):
 
 def library_beside(path: Path) -> Path:
     return path.with_name(f"lib{path.stem}.so")
+
+
+def libraries_of(path: Path, delegate: container.Json) -> list[Path]:
+    """Where its library may be: named after it or, if it was renamed, as that was written."""
+    return [library_beside(path), path.with_name(delegate["library"])]
+
+
+def fingerprint(library: bytes) -> container.Json:
+    """A library of ours ends with a digest, which tells it from one that was built from the sources."""
+    return {"end": library[-_DIGEST_SIZE:].hex(), "checksum": zlib.crc32(library)}
+
+
+def is_altered(library: bytes, delegate: container.Json) -> bool:
+    """Whether it is the library that was written beside the file, but has changed since."""
+    written, found = delegate.get("library_fingerprint", {}), fingerprint(library)
+    return written.get("end") == found["end"] and written != found
+
+
+def sources_beside(path: Path) -> Path:
+    return path.with_name(f"{path.stem}-sources")
 
 
 def head(flatbuffer: bytes, payload_size: int) -> bytes:

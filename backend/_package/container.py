@@ -8,6 +8,7 @@ import json
 import mmap
 import os
 import secrets
+import stat
 import struct
 import zlib
 from collections.abc import Iterator
@@ -81,12 +82,18 @@ def serialise(manifest: Json, blobs: Blobs) -> list[bytes | memoryview]:
     return [_IDENTITY.pack(MAGIC, FORMAT_VERSION, checksum), *checked]
 
 
+def check_replaceable(path: Path) -> None:
+    """Renaming would remove a device, a pipe or a loop of links."""
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise OSError(errno.EEXIST, "Not a regular file", os.fspath(path))
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, and is removed otherwise."""
-    destination = path.resolve()
-    if destination.exists() and not destination.is_file():  # Renaming would remove a device or a pipe.
-        raise OSError(errno.EEXIST, "Not a regular file", os.fspath(path))
+    check_replaceable(path)
+    destination = Path(os.path.realpath(path))
     partial = destination.with_name(f".latebind-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:

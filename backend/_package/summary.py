@@ -59,13 +59,13 @@ def _memory(manifest: Json) -> dict[str, Iterable[str]]:
 
 def _table(sections: Mapping[str, Iterable[str]]) -> str:
     return "\n".join(
-        f"{'' if number else heading:10} {_printable(line)}"
+        f"{'' if number else heading:10} {printable(line)}"
         for heading, lines in sections.items()
         for number, line in enumerate(lines)
     )
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 

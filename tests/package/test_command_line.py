@@ -1,9 +1,15 @@
 """The `latebind` command, on a program from plain `torch.export`."""
 
 import importlib.metadata
+import io
 import json
+import logging
+import os
 import platform
+import random
+import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -98,3 +104,101 @@ def test_a_mistake_gets_one_line(head, tmp_path, monkeypatch, capsys):
     for arguments, message in mistakes.items():
         assert main(arguments) == 1
         assert capsys.readouterr().err == f"latebind: {message}\n"
+
+
+@pytest.fixture(scope="module")
+def clashing(folder):
+    """Three of its results are named "output.a.b", or would be if they were told apart carelessly."""
+
+    def model(a, b, c):
+        return {"a.b": a, "a": {"b": b * 10}, "a.b#2": c * 100, "a.b.npy": a - 1}
+
+    example = tuple(torch.zeros(1) for _ in range(3))
+    return str(latebind.package(latebind.export(model, example), folder / "clashing.lbp"))
+
+
+@pytest.mark.parametrize(
+    "archives",
+    [
+        [{"arr_2": 3, "arr_0": 1, "arr_1": 2}],
+        [{"arr_1": 3, "arr_0": 1, "b": 2}],
+        [{"arr_2": 3, "arr_1": 2}, {"arr_0": 1}],
+        [{"arr_0": 1}, {"arr_1": 3, "arr_0": 2}],
+    ],
+)
+def test_numbered_arrays_go_by_number_and_every_output_is_saved(clashing, archives, tmp_path):
+    paths = [str(tmp_path / f"{n}.npz") for n in range(len(archives))]
+    for path, archive in zip(paths, archives, strict=True):
+        np.savez(path, **{name: np.full(1, value, "f4") for name, value in archive.items()})
+    assert main(["run", clashing, *paths, "-o", str(tmp_path / "out.npz")]) == 0
+    saved = {name: array.item() for name, array in np.load(tmp_path / "out.npz").items()}
+    assert saved == {"output.a.b": 1, "output.a.b#3": 20, "output.a.b#2": 300, "output.a.b.npy#2": 0}
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_bad_array_file_is_named(clashing, tmp_path, capsys):
+    def archive(*members):
+        with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as writer:
+            for member in members:
+                writer.writestr(*member)
+        return file.getvalue()
+
+    np.save(file := io.BytesIO(), np.ones(1, "f4"))
+    good = file.getvalue()
+    bad = [b"", good[:20], good[:-1], good.replace(b"(1,)", b"(1, "), archive(("a", b"text"))]
+    bad += [good.replace(b"(1,), }" + b" " * 17, b"(%d,), }" % 10**17)]
+    bad += [archive(("a.npy", good), ("a.npy", good)), archive(("arr_3.npy", good))]
+    bad += [archive(("a.npy", good))[:35] + b"\7" + archive(("a.npy", good))[36:]]
+    for contents in bad:
+        (tmp_path / "bad").write_bytes(contents)
+        assert main(["run", clashing, str(tmp_path / "bad")]) == 1
+        assert capsys.readouterr().err.startswith(f"latebind: {tmp_path / 'bad'} ")
+
+
+def test_a_damaged_program_gets_one_line(head, folder, tmp_path, capsys, monkeypatch):
+    logged = []
+    monkeypatch.setattr(logging.Logger, "callHandlers", lambda logger, record: logged.append(record))
+    path, choose = tmp_path / "bad.pt2", random.Random(0)
+    with zipfile.ZipFile(folder / "head.pt2") as whole:
+        members = {name: whole.read(name) for name in whole.namelist()}
+    needed = [name for name in members if name.endswith(("model.json", "weights_config.json", "weight_0"))]
+    for changes in ({name: text} for name in needed for text in (None, b"{}"[: choose.randint(1, 2)])):
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, contents in (members | changes).items():
+                if contents is not None:
+                    archive.writestr(name, contents)
+        assert main(["compile", str(path)]) == 1
+        assert capsys.readouterr().err.count("\n") == 1
+    weight = next(contents for name, contents in members.items() if name.endswith("weight_0"))
+    path.write_bytes((folder / "head.pt2").read_bytes().replace(weight, weight[::-1]))
+    assert main(["compile", str(path)]) == 1
+    assert "checksum" in capsys.readouterr().err
+    assert not any(record.exc_info for record in logged)
+
+
+def test_no_input_is_overwritten_and_a_bad_output_is_named(head, folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("program.pt2", "program.lbp", "libprogram.so"):
+        shutil.copy(folder / "head.pt2", name)
+    shutil.copy(head[1], "head.lbp")
+    np.savez("in.npz", x=np.ones((2, 8), "f4"), keep=np.ones(2, bool))
+    os.symlink("in.npz", "soft.npz")
+    os.link("in.npz", "hard.npz")
+    os.symlink("loop", "loop")
+    before, run = (
+        {path: path.read_bytes() for path in Path().glob("*.*")},
+        ["run", "head.lbp", "in.npz", "-o"],
+    )
+    for command in (
+        ["compile", "program.lbp"],
+        ["compile", "program.pt2", "-o", f"../{tmp_path.name}/program.pt2"],
+        ["compile", "libprogram.so", "-o", "program.pte"],
+        *([*run, output] for output in ("in.npz", "soft.npz", "hard.npz", "head.lbp")),
+    ):
+        assert main(command) == 1
+        assert "would overwrite the input" in capsys.readouterr().err
+    for output in (str(tmp_path), "loop", "missing/out.npz", "in.npz/out.npz", os.devnull):
+        for command in (run, ["compile", "program.pt2", "-o"]):
+            assert main([*command, output]) == 1
+            assert output.partition("/out")[0] in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in Path().glob("*.*")}
