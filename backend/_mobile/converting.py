@@ -11,9 +11,8 @@ from pathlib import Path
 from torch.export import ExportedProgram
 
 from latebind import _progress
-from latebind._export.flatten import flatten_program
 from latebind._mobile import delegate, memory, pte, schema
-from latebind._package import building, container, cpu_code, machines, summary
+from latebind._package import building, container, cpu_code, machines, summary, undo
 from latebind.codegen.cpp import print_program
 from latebind.lowering.errors import CompileError
 
@@ -41,31 +40,37 @@ def to_executorch(
         raise CompileError(problem, advice='Use "cpu", for machines of this architecture, or "aarch64".')
     machine = machines.for_target(target)
 
-    flat, blobs = flatten_program(program), container.Blobs()
-    memory.require_maxima(flat)
-    lowered = cpu_code.lower(flat)
-    manifest = building.describe(program, flat, lowered, target, blobs)
-    outputs = memory.plan_outputs(manifest["signature"], lowered, capacity)
-    model = delegate.Model(machine, print_program(lowered).source, manifest)
-    library, sources = pte.library_beside(path), path.with_name(f"{path.stem}-sources")
-    manifest["architecture"] = machine.architecture
-    manifest["delegate"] = {
-        "version": pte.PAYLOAD_VERSION,
-        "model": model.id,
-        "level": model.level,
-        "draws": model.draws,
-        "library": library.name,
-        "sources": sources.name,
-        "outputs": outputs,
-        "planned_bytes": memory.planned_bytes(outputs),
-    }
-    payload = container.serialise(manifest, blobs)
-    size = sum(map(len, payload))
-    plan = schema.program(manifest["signature"], outputs, size)
-    files = {path: [pte.head(plan, size), *payload]}
-    files[library] = [model.build().read_bytes()]
-    for name, text in model.project(path.stem).items():
-        files[sources / name] = [text]
+    with building.own_errors():
+        flat, blobs = building.flatten(program), container.Blobs()
+        memory.require_maxima(flat)
+        lowered = cpu_code.lower(flat)
+        spared = undo.protect_state(flat, lowered, host_may_fail=True)  # An output may exceed its capacity.
+        manifest = building.describe(program, flat, lowered, target, blobs, spared)
+    capacities = memory.checked_capacities(capacity, manifest["signature"]["outputs"])
+    with building.own_errors():
+        outputs = memory.plan_outputs(manifest["signature"], lowered, capacities)
+        model = delegate.Model(machine, print_program(lowered).source, manifest)
+        code = model.build().read_bytes()
+        library, sources = pte.library_beside(path), pte.sources_beside(path)
+        manifest["architecture"] = machine.architecture
+        manifest["delegate"] = {
+            "version": pte.PAYLOAD_VERSION,
+            "model": model.id,
+            "level": model.level,
+            "draws": model.draws,
+            "library": library.name,
+            "library_fingerprint": pte.fingerprint(code),
+            "sources": sources.name,
+            "outputs": outputs,
+            "planned_bytes": memory.planned_bytes(outputs),
+        }
+        payload = container.serialise(manifest, blobs)
+        size = sum(map(len, payload))
+        plan = schema.program(manifest["signature"], outputs, size)
+        files = {path: [pte.head(plan, size), *payload]}
+        files[library] = [code]
+        for name, text in model.project(path.stem).items():
+            files[sources / name] = [text]
     _write_together(files)
     print(summary.conversion_report(path, manifest), file=sys.stderr)
     return path

@@ -70,9 +70,8 @@ def input_sizes(signature: Json) -> list[list[int]]:
     return listed
 
 
-def plan_outputs(signature: Json, program: ir.Program, capacity: Capacity) -> list[Json]:
+def plan_outputs(signature: Json, program: ir.Program, capacities: Mapping[Any, int]) -> list[Json]:
     """Each output's room: its `capacity`, the `basis` for it, its largest `sizes`, `offset` and `bytes`."""
-    capacities = _checked(capacity, signature["outputs"])
     bounds = Bounds(program, _input_ranges(signature, program))
     computed = [output for output in program.body.yielded if isinstance(output, Value | Expr)]
     # What each tensor was first seen as, so that Python can return the same object.
@@ -99,7 +98,7 @@ def planned_bytes(rooms: Sequence[Json]) -> int:
     return end + -end % _ALIGNMENT
 
 
-def _checked(capacity: Capacity, outputs: Sequence[Json]) -> Mapping[Any, int]:
+def checked_capacities(capacity: Capacity, outputs: Sequence[Json]) -> Mapping[Any, int]:
     capacities = {} if capacity is None else capacity if isinstance(capacity, Mapping) else {None: capacity}
     names = [each["name"] for each in outputs if None in each["shape"]]
     for name, rows in capacities.items():

@@ -13,12 +13,13 @@ import torch
 
 from latebind._mobile import pte
 from latebind._mobile.pte import LARGEST_SIZE
-from latebind._package import checks, native
+from latebind._package import checks, dense, native
+from latebind._package.container import Json
 from latebind._torch_private.allocation import empty_strided_cpu
 
 _CPU = torch.device("cpu")
 # By `lb_status`.
-_EXCEPTIONS = {2: IndexError, 3: ValueError, 6: ZeroDivisionError}
+_EXCEPTIONS = {2: IndexError, 3: ValueError, 6: ZeroDivisionError, 7: OverflowError}
 
 
 class _Thread(ctypes.Structure):
@@ -53,7 +54,7 @@ class Method:
             )
         # What `executorch.runtime` wraps. That takes seconds to import, and always clones the outputs.
         binding = importlib.import_module("executorch.extension.pybindings._C")
-        self._model = _load_model(path, delegate["model"], delegate["library"])
+        self._model = _load_model(path, delegate)
         self._file, self._turn = file, threading.Lock()  # The method reads the weights from the file's bytes.
         self._take_failure()
         try:
@@ -80,16 +81,7 @@ class Method:
         if len(inputs) != len(self._dtypes):
             return False
         for position, x in enumerate(inputs):
-            dtype = self._dtypes[position]
-            if not (
-                type(x) is torch.Tensor
-                and x.dtype is dtype
-                and x.is_cpu
-                and x.layout is torch.strided
-                and not (x.is_nested or x.is_neg() or (dtype.is_complex and x.is_conj()))
-                and x.is_contiguous()
-                and 0 < x.numel() <= LARGEST_SIZE
-            ):
+            if not (dense.is_plain(x, self._dtypes[position]) and 0 < x.numel() <= LARGEST_SIZE):
                 return False
         return True
 
@@ -155,13 +147,14 @@ def _copied(output: Any) -> Any:
     return copy
 
 
-def _load_model(path: Path, model: str, written_as: str) -> _Model:
-    """From the library named after the .pte, or, if that was renamed, from the one written with it."""
-    library, symbol = pte.library_beside(path), f"latebind_model_{model}"
-    found = next((each for each in (library, path.with_name(written_as)) if each.is_file()), None)
+def _load_model(path: Path, delegate: Json) -> _Model:
+    model, places = delegate["model"], pte.libraries_of(path, delegate)
+    symbol, found = f"latebind_model_{model}", next(filter(Path.is_file, places), None)
     if found is None:
-        raise RuntimeError(f"its library, {library}, is missing")
+        raise RuntimeError(f"its library, {places[0]}, is missing")
     code = found.read_bytes()
+    if pte.is_altered(code, delegate):
+        raise RuntimeError(f"its library, {found}, is damaged or was altered: its checksum does not match")
     if (architecture := native.architecture_of(code)) != platform.machine():
         problem = (
             f"was built for the {architecture} architecture" if architecture else "is truncated or damaged"

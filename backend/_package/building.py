@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import importlib.metadata
 import importlib.util
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch.export import ExportedProgram
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind import _progress
 from latebind._export.flatten import FlatProgram, flatten_program
-from latebind._package import container, cpu_code, interface, machines
+from latebind._package import container, cpu_code, interface, machines, undo
+from latebind._package.convention import Convention
 from latebind.lowering import fallbacks, ir
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import CompileError, SetupError
+
+_DEEPEST = 256  # `kDeepest` in json.h
 
 
 @_progress.stage("building the package")
@@ -29,11 +35,39 @@ def package(program: ExportedProgram, path: str | os.PathLike[str], target: str 
     path = Path(path)
     check_request("package", program, path)
     builder = _builder(target)
-    flat, blobs = flatten_program(program), container.Blobs()
-    lowered = builder.lower(flat)
-    manifest = describe(program, flat, lowered, target, blobs)
-    container.write(path, manifest | builder.add_code(flat, lowered, blobs), blobs)
+    with own_errors():
+        flat, blobs = flatten(program), container.Blobs()
+        lowered = builder.lower(flat)
+        spared = () if target == "cuda" else undo.protect_state(flat, lowered, host_may_fail=False)
+        manifest = describe(program, flat, lowered, target, blobs, spared)
+        manifest |= builder.add_code(flat, lowered, blobs)
+    container.write(path, manifest, blobs)
     return path
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """Reports a fault of the compiler's own as one."""
+    try:
+        yield
+    except (CompileError, MemoryError, Warning):
+        raise
+    except OSError as error:
+        advice = "It builds in its cache folder, which LATEBIND_CACHE_DIR sets."
+        raise SetupError(f"latebind could not build the program: {error}", advice=advice) from error
+    except Exception as error:
+        problem = f"latebind could not compile the program: {type(error).__name__}: {error}"
+        raise CompileError(problem, advice="This is a fault in latebind. Please report it.") from error
+
+
+def flatten(program: ExportedProgram) -> FlatProgram:
+    """Looks at the weights first, since flattening reads them."""
+    used = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
+    held = {**program.state_dict, **program.constants}
+    for spec in program.graph_signature.input_specs:
+        if spec.arg.name in used and isinstance(tensor := held.get(str(spec.target)), torch.Tensor):
+            interface.require_data(tensor, str(spec.target))
+    return flatten_program(program)
 
 
 def check_request(function: str, program: object, path: Path) -> None:
@@ -45,20 +79,29 @@ def check_request(function: str, program: object, path: Path) -> None:
         )
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path.parent))
+    container.check_replaceable(path)
 
 
 def describe(
-    program: ExportedProgram, flat: FlatProgram, lowered: ir.Program, target: str, blobs: container.Blobs
+    program: ExportedProgram,
+    flat: FlatProgram,
+    lowered: ir.Program,
+    target: str,
+    blobs: container.Blobs,
+    spared: Collection[int],
 ) -> container.Json:
     """The members that every manifest has. The weights go into `blobs`."""
     refuse_fallbacks(lowered)
     signature, convention = interface.describe(flat, lowered, argument_names(program))
+    if _depth(convention) > _DEEPEST:
+        raise CompileError("latebind cannot package arguments or results that are nested so deeply.")
+    Convention(convention)  # What this cannot follow would be a file that does not load.
     return {
         "latebind": importlib.metadata.version("latebind"),
         "target": target,
         "signature": signature,
         "convention": convention,
-        "weights": interface.add_weights(flat, lowered, blobs),
+        "weights": interface.add_weights(flat, lowered, blobs, spared),
     }
 
 
@@ -79,12 +122,15 @@ def _builder(target: str) -> _Builder:
             problem, advice='Use "cpu", for machines of this architecture, "aarch64" or "cuda".'
         )
     if importlib.util.find_spec("triton") is None:
-        raise CompileError(
-            'latebind needs Triton for target="cuda".', advice="Install it: pip install triton"
-        )
+        raise SetupError('latebind needs Triton for target="cuda".', advice="Install it: pip install triton")
     from latebind._package import cuda_code
 
     return cuda_code
+
+
+def _depth(item: object) -> int:
+    children = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    return 1 + max(map(_depth, children), default=0)
 
 
 def argument_names(program: ExportedProgram) -> list[str]:

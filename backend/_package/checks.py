@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+from latebind._package import dense
 from latebind._package.container import Json
 
 _CPU = torch.device("cpu")
+_WRITABLE = "a tensor that the model can write to"
 
 
 def refusal(name: str, expected: object, got: object, error: type[Exception] = ValueError) -> Exception:
-    return error(f"argument {name!r}: expected {expected}, but got {got}".replace(" torch.", " "))
+    return error(f"argument {name!r}: expected {expected}, but got {got}")
 
 
 def resolve(
@@ -24,18 +26,35 @@ def resolve(
     if dtype is None:
         if not hasattr(value, "__index__"):
             raise refusal(name, "an integer", type(value).__name__, TypeError)
-        return operator.index(value)
+        if not -(2**63) <= (number := operator.index(value)) < 2**63:
+            raise refusal(name, "an integer of 64 bits", f"one of {number.bit_length() + 1}", OverflowError)
+        return number
     if not isinstance(value, torch.Tensor):
         raise refusal(name, "a tensor", type(value).__name__, TypeError)
-    if value.is_nested or value.layout != torch.strided:
-        raise refusal(name, "a dense tensor", "a nested one" if value.is_nested else f"layout {value.layout}")
-    if value.device != device:
-        raise refusal(name, f"a tensor on {device}", f"one on {value.device}")
-    if value.dtype != dtype:
-        raise refusal(name, f"dtype {dtype}", value.dtype)
-    if is_mutated and (value.is_conj() or value.is_neg()):
-        raise refusal(name, "a tensor that the model can write to", "a conjugated or negated view")
-    return value.resolve_conj().resolve_neg()
+    require_dense(value, name)
+    plain = dense.resolved(value)
+    if plain.device != device:
+        raise refusal(name, f"a tensor on {device}", f"one on {plain.device}")
+    if plain.dtype != dtype:
+        raise refusal(name, f"dtype {dtype_name(dtype)}", dtype_name(plain.dtype))
+    if is_mutated and dense.is_lazy(value):
+        raise refusal(name, _WRITABLE, "a conjugated or negated view, or a zero tensor with no memory")
+    return plain
+
+
+def require_dense(tensor: torch.Tensor, name: str) -> None:
+    if problem := dense.obstacle(tensor):
+        raise refusal(name, "a dense tensor", problem)
+
+
+def require_untracked(value: Any, name: str) -> None:
+    """Autograd would not see the model's write, and would give the gradient of the old values."""
+    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise refusal(name, _WRITABLE, "one that requires grad. Detach it, or call under torch.no_grad()")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def checked_inputs(signature: Json, inputs: Sequence[Any], devices: Sequence[torch.device]) -> list[Any]:
@@ -90,14 +109,11 @@ class _Sizes:
 
 
 def _check_writable(name: str, tensors: dict[str, torch.Tensor]) -> None:
-    def holds(outer: torch.Tensor, inner: torch.Tensor) -> bool:
-        return 0 <= inner.data_ptr() - outer.data_ptr() < (outer.nbytes if outer.is_contiguous() else 1)
-
     tensor, expected = tensors[name], "memory of its own, since the model writes to it"
     if not tensor.numel():
         return
-    if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
-        raise refusal(name, expected, "an expanded tensor")
+    if dense.repeats_elements(tensor):
+        raise refusal(name, expected, "an expanded tensor, or another whose elements overlap")
     for other_name, other in tensors.items():
-        if other_name != name and other.numel() and (holds(tensor, other) or holds(other, tensor)):
+        if other_name != name and other.numel() and dense.overlap(tensor, other):
             raise refusal(name, expected, f"a tensor that overlaps {other_name!r}")

@@ -53,6 +53,7 @@ class Builder:
             ],
             "libraries": [{"name": name, "data": blobs.add(data)} for name, data in bundled.items()],
             "python_host": blobs.add(host.result().read_bytes()),
+            "python_host_version": 2,
         }
 
 

@@ -10,7 +10,7 @@ import importlib.machinery
 import linecache
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -42,8 +42,8 @@ class CudaInstance:
             tensor = stored[place].view(getattr(torch, weight["dtype"])).view(weight["shape"])
             self._arguments[weight["argument"]] = tensor
         self._held = {tensor.untyped_storage().data_ptr() for tensor in stored.values()}
-        has_state = any(weight["state"] for weight in manifest["weights"])
-        self._turn = threading.Lock() if has_state else contextlib.nullcontext()
+        self._state = [self._arguments[each["argument"]] for each in manifest["weights"] if each["state"]]
+        self._turn = threading.Lock() if self._state else contextlib.nullcontext()
 
         package = _CarriedPackage.install(file)
         runtime, program = (importlib.import_module(f"{package}.{name}") for name in ("packaged", "program"))
@@ -59,7 +59,7 @@ class CudaInstance:
         given = checks.checked_inputs(self._signature, inputs, devices)
         for each, value in zip(described, given, strict=True):
             arguments[each["argument"]] = value.contiguous() if isinstance(value, torch.Tensor) else value
-        with self._turn:
+        with self._turn, _restored_on_failure(self._state):
             outputs = [each.clone() if self._is_held(each) else each for each in self._program(arguments)]
         for each, value in zip(described, given, strict=True):
             if each["mutated"] and arguments[each["argument"]] is not value:
@@ -68,6 +68,18 @@ class CudaInstance:
 
     def _is_held(self, output: Any) -> bool:
         return isinstance(output, torch.Tensor) and output.untyped_storage().data_ptr() in self._held
+
+
+@contextlib.contextmanager
+def _restored_on_failure(state: Sequence[torch.Tensor]) -> Iterator[None]:
+    backups = [tensor.clone() for tensor in state]
+    try:
+        yield
+    except BaseException:
+        with torch.inference_mode():  # The package may have been loaded in that mode.
+            for tensor, backup in zip(state, backups, strict=True):
+                tensor.copy_(backup)
+        raise
 
 
 def _device() -> torch.device:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from latebind._export.flatten import Dimension, FlatProgram, JaggedLayout, State, UserInput
-from latebind._package import literals
+from latebind._package import dense, literals
+from latebind._package.checks import dtype_name
 from latebind._package.container import Blobs, Json
 from latebind._torch_private.programs import TreeSpec
 from latebind.codegen.cpp.syntax import ABI_DTYPES
@@ -92,21 +93,17 @@ def _constant(value: Any) -> Json:
     return {"kind": "constant", "value": literals.encode(value)}
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _tensor(name: str, dtype: torch.dtype, shape: list[Any]) -> Json:
     if dtype not in ABI_DTYPES:
         raise CompileError(
-            f"latebind cannot package {name!r}, which has dtype {_dtype_name(dtype)}.",
-            advice=f"Inputs and outputs may be {', '.join(map(_dtype_name, ABI_DTYPES))}.",
+            f"latebind cannot package {name!r}, which has dtype {dtype_name(dtype)}.",
+            advice=f"Inputs and outputs may be {', '.join(map(dtype_name, ABI_DTYPES))}.",
         )
     if len(shape) > _MOST_DIMENSIONS:
         raise CompileError(
             f"latebind takes up to {_MOST_DIMENSIONS} dimensions, but {name!r} has {len(shape)}."
         )
-    return {"name": name, "dtype": _dtype_name(dtype), "shape": shape}
+    return {"name": name, "dtype": dtype_name(dtype), "shape": shape}
 
 
 class _Inputs:
@@ -173,8 +170,11 @@ class _Outputs:
         self.described.append(_tensor(name, dtype, []) | {"is_number": True})
 
 
-def add_weights(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> list[Json]:
-    """Stores every argument of the program that is not the caller's. Tied weights are stored once."""
+def add_weights(flat: FlatProgram, program: ir.Program, blobs: Blobs, spared: Collection[int]) -> list[Json]:
+    """Stores every argument of the program that is not the caller's. Tied weights are stored once.
+
+    `spared` are the arguments of the state that the host need not back up before a call.
+    """
     held = [
         (argument, each.name, each.tensor, isinstance(each, State))
         for argument, each in enumerate(flat.inputs)
@@ -184,15 +184,24 @@ def add_weights(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> list[Js
     places: dict[tuple[int, int, bool], Json] = {}
     weights = []
     for argument, name, tensor, is_state in held:
-        if tensor.is_meta:
-            raise CompileError(f"latebind cannot package {name!r}, which is a meta tensor and has no data.")
-        data = _memory_of(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
+        require_data(tensor, name)
+        data = _memory_of(dense.resolved(tensor).detach().cpu().contiguous())
         key = (ctypes.addressof(data), len(data), is_state)
         if key not in places:
             places[key] = blobs.add(memoryview(data))
-        described = {"name": name, "dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        described: Json = {"name": name, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        if is_state:
+            described["backup"] = argument not in spared
         weights.append(described | {"state": is_state, "argument": argument, "data": places[key]})
     return weights
+
+
+def require_data(tensor: torch.Tensor, name: str) -> None:
+    if problem := dense.obstacle(tensor):
+        raise CompileError(
+            f"latebind cannot package {name!r}, which is {problem}.",
+            advice="Give the model plain dense weights, and export it again.",
+        )
 
 
 def _memory_of(tensor: torch.Tensor) -> ctypes.Array[ctypes.c_char]:

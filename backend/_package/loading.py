@@ -9,7 +9,7 @@ import platform
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,6 +20,7 @@ from latebind._package.convention import Convention
 from latebind._package.files import read
 from latebind._package.native import architecture_of, open_library
 from latebind._torch_private.allocation import empty_strided_cpu
+from latebind._torch_private.tensor_kinds import may_have_tangents
 from latebind._windows import window
 from latebind.runtime_ext import libraries
 
@@ -38,20 +39,44 @@ class Package:
         self._mutated = [n for n, each in enumerate(self.signature["inputs"]) if each["mutated"]]
         self._direct_count = -1 if self._mutated else self._convention.direct_count
         self._result = self._convention.result
+        self._state = [each["name"] for each in manifest["weights"] if each["state"]]
         self._run, self.level = run, level
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == self._direct_count and not kwargs:
+        if len(args) == self._direct_count and not kwargs and not may_have_tangents():
             return self._result(self._run(*args), ())
         flat, jagged = self._convention.inputs(args, kwargs)
         return self._result(self.run_flat(*flat), jagged)
 
     def run_flat(self, *inputs: Any) -> list[Any]:
         """From the inputs of `signature` to its outputs, as the C API runs a package."""
+        if may_have_tangents():  # The hosts cannot see them.
+            for each, value in zip(self.signature["inputs"], inputs, strict=False):
+                if isinstance(value, torch.Tensor):
+                    checks.require_dense(value, each["name"])
+        for position in self._mutated:
+            if position < len(inputs):
+                checks.require_untracked(inputs[position], self.signature["inputs"][position]["name"])
         outputs = self._run(*inputs)
         for position in self._mutated:
             torch.autograd.graph.increment_version(inputs[position])
         return outputs
+
+    def __copy__(self) -> Package:
+        if self._state:
+            raise TypeError(
+                f"cannot copy a loaded package that has state ({', '.join(self._state)}), since the two"
+                " would share it. Load the file again for a package with state of its own."
+            )
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Package:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("cannot pickle a loaded package. Pass its path, and call latebind.load on that.")
 
     def __repr__(self) -> str:
         return f"<latebind package ({self._convention})>"
@@ -106,9 +131,14 @@ def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
         "resolve": checks.resolve,
     }
     address = ctypes.addressof(ctypes.c_char.from_buffer(file.memory))
-    return _host(bytes(file.blob(file.manifest["python_host"])))(
-        file.memory, address, len(file.memory), helpers
-    )
+    open_package = _host(bytes(file.blob(file.manifest["python_host"])))
+    run, level = open_package(file.memory, address, len(file.memory), helpers)
+    if file.manifest.get("python_host_version", 1) > 1:
+        return run, level
+    # The first hosts see neither a freed storage nor an overlap between strided arguments.
+    signature = file.manifest["signature"]
+    devices = [torch.device("cpu")] * len(signature["inputs"])
+    return lambda *inputs: run(*checks.checked_inputs(signature, inputs, devices)), level
 
 
 @functools.cache

@@ -176,6 +176,10 @@ def test_a_file_needs_its_own_library(converted, positives, tmp_path):
     (tmp_path / "libmodel.so").write_bytes(converted[1].with_name("libledger.so").read_bytes()[:9000])
     with pytest.raises(latebind.PackageError, match=r"libmodel\.so, is truncated"):
         latebind.load(path)
+    code = converted[1].with_name("libledger.so").read_bytes()
+    (tmp_path / "libmodel.so").write_bytes(code[:9000] + bytes([code[9000] ^ 1]) + code[9001:])
+    with pytest.raises(latebind.PackageError, match=r"libmodel\.so, is damaged"):
+        latebind.load(path)
 
 
 def test_new_weights_need_no_new_library(converted, tmp_path):

@@ -1,19 +1,21 @@
 """CUDA packages are built with no GPU. They run in Triton's interpreter and, where there is one, on a GPU."""
 
+import ast
 import contextlib
 import ctypes
 import subprocess
+import time
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
-import triton.language  # noqa: F401 (before any test sets TRITON_INTERPRET, so that it can still compile)
+import triton.language  # before any test sets TRITON_INTERPRET, so that it can still compile
 from torch.export import Dim
 
 import latebind
 from latebind._package import container
-from latebind._triton import execute
+from latebind._triton import compiler_threads, execute
 from latebind.runtime_ext.gpu import packaged
 from latebind.runtime_ext.gpu.driver import Driver
 from latebind.runtime_ext.gpu.kernel import Kernel
@@ -54,6 +56,39 @@ def check(run, device):
 def test_the_host_program_runs_in_the_interpreter(running, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     check(latebind.load(running), "cpu")
+
+
+def test_a_failed_call_leaves_the_state_as_it_was(folder, monkeypatch):
+    class Tally(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("counts", torch.zeros(3))
+
+        def forward(self, labels):
+            return self.counts.index_add_(0, labels, torch.ones(2))
+
+    path = latebind.package(latebind.export(Tally(), (torch.arange(2),)), folder / "tally.lbp", target="cuda")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    run = latebind.load(path)
+    with pytest.raises(IndexError):
+        run(torch.tensor([2, 3]))
+    assert run(torch.tensor([0, 0])).tolist() == [2, 0, 0]
+
+
+def test_threads_parse_kernels_in_turn(monkeypatch):
+    inside, most, parse = [], [], ast.parse
+
+    def slow_parse(source):
+        inside.append(None)
+        time.sleep(0.01)
+        most.append(len(inside))
+        inside.pop()
+        return parse(source)
+
+    with monkeypatch.context() as patch, compiler_threads() as pool:
+        patch.setattr(ast, "parse", slow_parse)
+        list(pool.map(lambda _: triton.language.sum.parse(), range(8)))
+    assert most == [1] * 8
 
 
 @pytest.mark.gpu

@@ -67,7 +67,7 @@ def test_keywords_and_nested_structures(nested_package):
         ({"scale": torch.tensor(1)}, ValueError, "'scale': expected dtype float32, but got int64"),
         ({"scale": torch.ones(1)}, ValueError, "'scale': expected rank 0, but got rank 1"),
         ({"scale": 2.0}, TypeError, "'scale': expected a tensor, but got float"),
-        ({"scale": torch.ones((), device="meta")}, ValueError, "'scale': expected a tensor on cpu"),
+        ({"scale": torch.ones((), device="meta")}, ValueError, "'scale': .* got a meta tensor"),
         ({"batch": {"rows": [torch.ones(3).to_sparse()]}}, ValueError, "expected a dense tensor"),
         ({"batch": {"rows": [torch.ones(9)]}}, ValueError, "'batch.rows.0': .* at most 8, but got 9"),
         ({"batch": {"rows": [torch.ones(1)]}}, ValueError, "'batch.rows.0': .* at least 2, but got 1"),

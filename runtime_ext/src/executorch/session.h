@@ -58,9 +58,10 @@ class Session : lb_host {
       ~Ending() { arena.end_call(succeeded); }
     } ending{arena_, false};
     threads = int32_t(greater(executorch::extension::get_thread_count(), 1));
-    instance_->run(this, values_.data(), values_.data() + count);
-    for (size_t n = 0; n < signature.outputs.size(); ++n)
-      write_output(values_[count + n], signature.outputs[n], capacities_[n], *arguments[count + n]);
+    instance_->run(this, values_.data(), values_.data() + count, [&] {
+      for (size_t n = 0; n < signature.outputs.size(); ++n)
+        write_output(values_[count + n], signature.outputs[n], capacities_[n], *arguments[count + n]);
+    });
     ending.succeeded = true;
   }
 
@@ -83,6 +84,7 @@ class Session : lb_host {
     find_symbol = [](lb_host* host, const char* name) -> void* {
       if (strcmp(name, "lb_lend_generator") == 0)
         return self(host).model_.this_thread()->generator ? reinterpret_cast<void*>(lend_generator) : nullptr;
+      if (void* own = self(host).instance_->find_symbol(name)) return own;
       const lb_symbol* symbol = self(host).model_.symbols;
       while (symbol->name && strcmp(symbol->name, name)) ++symbol;
       return reinterpret_cast<void*>(symbol->address);

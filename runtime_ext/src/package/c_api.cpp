@@ -63,7 +63,7 @@ struct Results : lbp_results {
 };
 
 struct Call : lb_host {
-  Call(const Package& running, int32_t thread_count, Results& owner) : package(running), results(owner) {
+  Call(Package& running, int32_t thread_count, Results& owner) : package(running), results(owner) {
     threads = thread_count;
     parallel = [](lb_host* host, int32_t count, ThreadPool::Task task, void* closure) {
       ThreadPool::run(host->threads, count, task, closure);
@@ -98,7 +98,7 @@ struct Call : lb_host {
     pool.release(block);
   }
 
-  const Package& package;
+  Package& package;
   Results& results;
 };
 
@@ -208,9 +208,10 @@ lbp_status lbp_run(lbp_package* package, const lbp_tensor* inputs, int32_t input
     instance.signature.check(given);
 
     failure = LBP_FAILED;
-    instance.run(&call, given, outputs);
     made->described.reserve(counts.output_count);
-    for (int32_t n = 0; n < counts.output_count; ++n) made->described.push_back(to_tensor(&call, outputs[n]));
+    instance.run(&call, given, outputs, [&] {
+      for (int32_t n = 0; n < counts.output_count; ++n) made->described.push_back(to_tensor(&call, outputs[n]));
+    });
     made->count = counts.output_count, made->tensors = made->described.data();
     *results = made.release();
   });

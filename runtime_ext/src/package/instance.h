@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "latebind/lock.h"
+#include "package/undo_log.h"
 #include "package/weights.h"
 
 namespace lb::package {
@@ -22,7 +23,37 @@ class Instance {
   ~Instance() { program_.destroy(caches_); }
 
   // `given` has passed `signature.check`. An output may alias an input, but never a weight.
-  void run(lb_host* host, const lb_value* given, lb_value* outputs) {
+  // `deliver` hands the outputs on. If it or the program throws, the state is left as it was.
+  template <class Deliver>
+  void run(lb_host* host, const lb_value* given, lb_value* outputs, const Deliver& deliver) {
+    if (!has_state_) return run_program(host, given, outputs), deliver();
+    const Lock turn(state_mutex_);
+    try {
+      back_up();
+      run_program(host, given, outputs);
+      deliver();
+    } catch (...) {
+      undo_log_.roll_back();
+      throw;
+    }
+    undo_log_.commit();
+  }
+
+  // For a host's `find_symbol`.
+  void* find_symbol(const char* name) {
+    return strcmp(name, "lb_undo_log") == 0 ? static_cast<lb_undo_log*>(&undo_log_) : nullptr;
+  }
+
+  const Signature signature;
+
+ private:
+  void back_up() {
+    for (const Weight& weight : weights_)
+      if (weight.needs_backup && !undo_log_.save(&undo_log_, weight.data, weight.size))
+        fail(LB_OUT_OF_MEMORY, "cannot allocate %zu bytes to save the model's state in", weight.size);
+  }
+
+  void run_program(lb_host* host, const lb_value* given, lb_value* outputs) {
     const Scratch<lb_value> arguments(host, signature.argument_count);
     for (const Weight& weight : weights_)
       arguments[weight.argument].data = weight.data, arguments[weight.argument].owner = this;
@@ -30,7 +61,10 @@ class Instance {
       arguments[signature.inputs[n].argument] =
           needs_copy(given[n]) ? contiguous_copy(host, given[n]) : given[n];
 
-    run_program(host, arguments, outputs);
+    if (const lb_status status = program_.run(caches_, host, arguments, outputs))
+      fail(status, "%s", host->message);
+    for (lb_value* output = outputs; output != outputs + program_.output_count; ++output)
+      if (output->rank >= 0 && output->owner == this) *output = contiguous_copy(host, *output);
 
     for (size_t n = 0; n < signature.inputs.size(); ++n) {
       const lb_value& passed = arguments[signature.inputs[n].argument];
@@ -41,21 +75,9 @@ class Instance {
     }
   }
 
-  const Signature signature;
-
- private:
   static bool needs_copy(const lb_value& value) {
     return value.rank >= 0 &&
            (!is_contiguous(value) || uintptr_t(value.data) & (kDtypes[value.dtype].size - 1));
-  }
-
-  void run_program(lb_host* host, const lb_value* arguments, lb_value* outputs) {
-    std::optional<Lock> turn;
-    if (has_state_) turn.emplace(state_mutex_);
-    if (const lb_status status = program_.run(caches_, host, arguments, outputs))
-      fail(status, "%s", host->message);
-    for (lb_value* output = outputs; output != outputs + program_.output_count; ++output)
-      if (output->rank >= 0 && output->owner == this) *output = contiguous_copy(host, *output);
   }
 
   const lb_program& program_;
@@ -63,6 +85,7 @@ class Instance {
   void* caches_;
   bool has_state_ = false;
   Mutex state_mutex_;
+  UndoLog undo_log_;
 };
 
 }  // namespace lb::package

@@ -25,9 +25,14 @@ class Json {
   const std::string& string() const { return as(kString).string_; }
   const std::vector<Json>& items() const { return as(kArray).items_; }
 
-  const Json& operator[](const char* key) const {
+  const Json* find(const char* key) const {
     for (const Json& member : as(kObject).items_)
-      if (member.key_ == key) return member;
+      if (member.key_ == key) return &member;
+    return nullptr;
+  }
+
+  const Json& operator[](const char* key) const {
+    if (const Json* member = find(key)) return *member;
     malformed(key);
   }
 

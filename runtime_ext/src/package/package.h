@@ -29,7 +29,8 @@ class Package {
   Instance& instance() { return *instance_; }
   const std::string& level() const { return level_; }
 
-  void* find_symbol(const char* name) const {
+  void* find_symbol(const char* name) {
+    if (void* own = instance_->find_symbol(name)) return own;
     for (void* library : bundled_)
       if (void* address = dlsym(library, name)) return address;
     return nullptr;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "package/json.h"
-#include "package/strided.h"
+#include "package/overlap.h"
 
 namespace lb::package {
 
@@ -163,21 +163,16 @@ class Signature {
     if (bytes > 0 && !tensor.data) refuse(input, "a tensor with data", "a null pointer");
   }
 
-  // The program was traced with a mutated input apart from the others. Views that interleave are let through.
+  // The program was traced with a mutated input apart from the others.
   void check_writable(const lb_value* given, size_t position) const {
     const lb_value& tensor = given[position];
     if (byte_count(tensor) == 0) return;
     const auto expected = "memory of its own, since the model writes to it";
-    for (int dim = 0; dim < tensor.rank; ++dim)
-      if (tensor.sizes[dim] > 1 && tensor.strides[dim] == 0)
-        refuse(inputs[position], expected, "an expanded tensor");
-    const auto holds = [](const lb_value& outer, const lb_value& inner) {
-      const uintptr_t distance = uintptr_t(inner.data) - uintptr_t(outer.data);
-      return distance < uintptr_t(is_contiguous(outer) ? byte_count(outer) : 1);
-    };
+    if (repeats_elements(tensor))
+      refuse(inputs[position], expected, "an expanded tensor, or another whose elements overlap");
     for (size_t n = 0; n < inputs.size(); ++n) {
       if (n == position || inputs[n].is_integer || byte_count(given[n]) == 0) continue;
-      if (holds(tensor, given[n]) || holds(given[n], tensor))
+      if (overlap(tensor, given[n]))
         refuse(inputs[position], expected, "a tensor that overlaps '" + inputs[n].name + "'");
     }
   }

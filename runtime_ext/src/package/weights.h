@@ -14,6 +14,7 @@ struct Weight {
   void* data;
   size_t size;
   bool is_state;
+  bool needs_backup;  // state that a failed call may have changed without telling the undo log
 };
 
 // Fails if any argument of the program is given twice.
@@ -25,7 +26,9 @@ inline std::vector<Weight> read_weights(const Json& described, const Signature& 
   for (const Json& weight : described.items()) {
     const Blob blob = file.blob(weight["data"]);
     arguments.push_back(weight["argument"].index(signature.argument_count));
-    weights.push_back({arguments.back(), blob.data, blob.size, weight["state"].boolean()});
+    const bool is_state = weight["state"].boolean();
+    const Json* backup = weight.find("backup");
+    weights.push_back({arguments.back(), blob.data, blob.size, is_state, backup ? backup->boolean() : is_state});
   }
   std::sort(arguments.begin(), arguments.end());
   if (std::adjacent_find(arguments.begin(), arguments.end()) != arguments.end()) malformed("argument");

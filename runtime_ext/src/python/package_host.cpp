@@ -13,8 +13,8 @@ using lb::package::Package;
 
 // Set once, by configure().
 struct {
-  PyObject *tensor_type, *strided, *resolve;
-  PyObject *dtype, *is_cpu, *layout, *is_neg, *is_conj;  // attribute names
+  PyObject *tensor_type, *resolve;
+  PyObject *dtype, *is_cpu, *is_neg, *is_conj, *storage, *storage_offset, *nbytes;  // attribute names
 } torch;
 
 void configure(PyObject* helpers) {
@@ -24,8 +24,8 @@ void configure(PyObject* helpers) {
   const auto name = PyUnicode_InternFromString;
   use_torch(helper("dtypes"), helper("allocate"), helper("window"), helper("thread_count"));
   torch_libraries::open(PyBytes_AsString(helper("libtorch")), nullptr);
-  torch = {helper("tensor_type"), helper("strided"), helper("resolve"), name("dtype"),
-           name("is_cpu"),        name("layout"),    name("is_neg"),    name("is_conj")};
+  torch = {helper("tensor_type"), helper("resolve"),       name("dtype"),          name("is_cpu"), name("is_neg"),
+           name("is_conj"),       name("untyped_storage"), name("storage_offset"), name("nbytes")};
 }
 
 struct Loaded {
@@ -34,32 +34,47 @@ struct Loaded {
 };
 
 struct PackageCall : Call {
-  explicit PackageCall(const Package& running) : package(running) {
+  explicit PackageCall(Package& running) : package(running) {
     fallback = nullptr;
     find_symbol = [](lb_host* host, const char* name) {
       void* own = find_host_function(name);
       return own ? own : static_cast<PackageCall*>(host)->package.find_symbol(name);
     };
   }
-  const Package& package;
+  Package& package;
 };
 
-// Whether an argument has the input's dtype, and memory that says all that there is to it.
-bool is_plain(PyObject* object, const Input& input) {
-  if (input.is_integer) return PyLong_CheckExact(object);
-  const auto has = [&](PyObject* name, PyObject* value) {
-    return Reference(PyObject_GetAttr(object, name)) == value;
+// Reads a tensor if it has the input's dtype, and memory that says all that there is to it. This is
+// `is_plain` of dense.py, and leaves every other tensor to `resolve`.
+bool read_plain_tensor(PyObject* object, const Input& input, lb_value& value) try {
+  const auto has = [&](PyObject* name, PyObject* wanted) {
+    return Reference(PyObject_GetAttr(object, name)) == wanted;
   };
   const auto is = [&](PyObject* name) { return Reference(call_method(object, name)) == Py_True; };
-  return reinterpret_cast<PyObject*>(Py_TYPE(object)) == torch.tensor_type &&
-         has(torch.dtype, PyTuple_GetItem(python.dtypes, input.dtype)) && has(torch.is_cpu, Py_True) &&
-         has(torch.layout, torch.strided) && !is(torch.is_neg) &&
-         !(input.dtype >= LB_COMPLEX64 && is(torch.is_conj));
+  const auto number = [](PyObject* owner, PyObject* name) {
+    return PyLong_AsSize_t(Reference(call_method(owner, name)));
+  };
+  if (reinterpret_cast<PyObject*>(Py_TYPE(object)) != torch.tensor_type ||
+      !has(torch.dtype, PyTuple_GetItem(python.dtypes, input.dtype)) || !has(torch.is_cpu, Py_True) ||
+      is(torch.is_neg) || (input.dtype >= LB_COMPLEX64 && is(torch.is_conj)))
+    return false;
+  from_python(object, kLayout, value);
+  if (lb::package::byte_count(value) == 0) return true;
+  const lb::package::Span span = lb::package::span_of(value);
+  const size_t start = number(object, torch.storage_offset) * lb::package::kDtypes[input.dtype].size;
+  return span.begin > start &&
+         start + (span.end - span.begin) <= number(Reference(call_method(object, torch.storage)), torch.nbytes);
+} catch (PythonError) {
+  // A sparse, nested or batched tensor has no data pointer or no sizes.
+  if (!PyErr_ExceptionMatches(PyExc_RuntimeError)) throw;
+  PyErr_Clear();
+  return false;
 }
 
 void read_argument(Call& host, PyObject* object, const Input& input, lb_value& value) {
   value.dtype = input.dtype;
-  if (is_plain(object, input)) return from_python(object, kLayout, value);
+  if (input.is_integer && PyLong_CheckExact(object)) return from_python(object, kLayout, value);
+  if (!input.is_integer && read_plain_tensor(object, input, value)) return;
   PyObject* dtype = input.is_integer ? Py_None : PyTuple_GetItem(python.dtypes, input.dtype);
   const Reference name(PyUnicode_FromString(input.name.c_str()));
   host.keep(Reference(call(torch.resolve, object, name, dtype, input.is_mutated ? Py_True : Py_False)),
@@ -103,7 +118,7 @@ PyObject* run(PyObject* capsule, PyObject* arguments) {
     signature.check(values);
     {
       const WithoutGil unlocked(host);
-      package.instance().run(&host, values, values + count);
+      package.instance().run(&host, values, values + count, [] {});
     }
     return list_of(values + count, int(signature.outputs.size()));
   });

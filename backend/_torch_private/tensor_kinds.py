@@ -1,0 +1,30 @@
+"""Tells apart the tensors whose memory does not say all that there is to them."""
+
+from __future__ import annotations
+
+import torch
+from torch.autograd import forward_ad
+
+# Inside it, a subclass's own `__torch_function__` is not called.
+without_overrides = torch._C.DisableTorchFunction
+
+
+def may_have_tangents() -> bool:
+    """Whether a level of forward-mode differentiation is open."""
+    return forward_ad._current_level >= 0
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper made by `vmap`, `grad`, `functionalize` or the like."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
+def has_own_operators(tensor: torch.Tensor) -> bool:
+    """Whether its class defines `__torch_dispatch__`, and so decides what its elements are."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the tensors of zeros, with no memory, that autograd makes."""
+    return tensor._is_zerotensor()

@@ -1,0 +1,15 @@
+"""Saves part of a package's state in the host's undo log."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from latebind.codegen.cpp.routines.registry import Host, routine
+from latebind.lowering import ir
+from latebind.lowering.values import Value
+
+
+@routine("undo.h")
+def save_for_undo(host: Host, op: ir.Call, state: Value, starts: Value, length: int) -> Any:
+    saved = [host.pointer(state), host.number(state.numel)]
+    return op.routine, ["host", *saved, host.pointer(starts), *map(host.number, (starts.numel, length))]
