@@ -24,6 +24,8 @@ def aten_fallback(op: ir.Fallback) -> Callable[[Sequence[Any]], list[torch.Tenso
             lambda x: next(given) if isinstance(x, Value | Expr) else x, (op.args, op.kwargs)
         )
         results = results_of(op.target(*args, **kwargs))
+        if not expected:  # It ran for its effect, as a copy into an input does.
+            return []
         if len(results) != len(expected):
             raise _disagreement(op, f"{len(results)} results", f"{len(expected)}")
         return [_as_traced(op, result, *form) for result, form in zip(results, expected, strict=True)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sysconfig
@@ -16,12 +17,13 @@ import torch
 
 from latebind import runtime_ext
 from latebind._aten_fallback import aten_fallback
+from latebind._boundary.frozen import InstancePerModel
 from latebind._torch_private.allocation import empty_strided_cpu
 from latebind._windows import window
 from latebind.codegen.cpp import CppProgram
 from latebind.codegen.cpp.syntax import ABI_DTYPES
 from latebind.codegen.toolchain import Runtime, Toolchain
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import SetupError
 from latebind.runtime_ext import libraries
 
 # The extension is loaded once in a process.
@@ -29,14 +31,20 @@ _hosts: list[ModuleType] = []
 _hosts_lock = threading.Lock()
 
 
-def load(code: CppProgram, constants: Sequence[torch.Tensor]) -> Callable[[Sequence[Any]], list[Any]]:
-    """A function from the program's arguments to its tensors and numbers."""
+def load(
+    code: CppProgram, constants: Sequence[torch.Tensor], frozen_positions: Sequence[int] = ()
+) -> Callable[[Sequence[Any]], list[Any]]:
+    """A function from the program's arguments to its tensors and numbers. It may pack the frozen ones."""
     toolchain = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
     with ThreadPoolExecutor(1) as pool:
         library = pool.submit(toolchain.shared_library, code.source)
         host = _host(toolchain)
     fallbacks = tuple(map(aten_fallback, code.fallbacks))
-    return host.load(os.fsencode(library.result()), code.input_needs.encode(), tuple(constants), fallbacks)
+    new_instance = functools.partial(
+        host.load, os.fsencode(library.result()), code.input_needs.encode(), tuple(constants), fallbacks
+    )
+    first = new_instance()  # Its library stays loaded, even if the cache is deleted.
+    return InstancePerModel(new_instance, frozen_positions) if frozen_positions else first
 
 
 def _host(toolchain: Toolchain) -> ModuleType:
@@ -49,7 +57,7 @@ def _host(toolchain: Toolchain) -> ModuleType:
 def build_python_host(toolchain: Toolchain, source: Path) -> Path:
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").is_file():
-        raise CompileError(
+        raise SetupError(
             f"latebind needs Python's C headers, but {headers} has no Python.h.",
             advice="Install them (on Debian or Ubuntu: apt install python3-dev).",
         )

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from latebind._options import Options
 from latebind._pipeline import CompiledGraph, compile_aten_graph
-from latebind._registration import compile_afresh
+from latebind._registration import Backend
+from latebind._torch_private.isolation import compile_isolated
 from latebind.lowering import fallbacks, ir, sizes
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import TRUE, Reduce, walk
@@ -70,7 +71,8 @@ def explain(
         graphs.append(compile_aten_graph(*given, **named))
         return graphs[-1]
 
-    compiled = compile_afresh(model, Options.parse(options), compiler)
+    backend = Backend(compiler, Options.parse(options))
+    compiled = compile_isolated(model, backend)
     args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs))
     buffers = (
         {buffer: buffer.clone() for buffer in model.buffers()} if isinstance(model, torch.nn.Module) else {}
@@ -89,11 +91,15 @@ def explain(
             for item in items_of(graph)
         ]
 
+    in_eager = [
+        _item(f"a {part.name} in eager", part.reason, part.location)
+        for part in backend.eager_log.parts.values()
+    ]
     return Explanation(
         graphs=len(graphs),
         sizes=gathered(_sizes),
         kernels=gathered(_kernels),
-        fallbacks=gathered(_fallbacks),
+        fallbacks=[*in_eager, *gathered(_fallbacks)],
         host_reads=gathered(_host_reads),
         ir="\n".join(program_text(graph.program) for graph in graphs),
         source="\n".join(graph.source for graph in graphs),
@@ -149,6 +155,8 @@ def _fallbacks(graph: CompiledGraph) -> Iterator[Item]:
     for op in ir.all_ops(graph.program.body):
         if isinstance(op, ir.Fallback):
             yield _item(fallbacks.name(op.target), op.reason, op.location)
+    for name, location in graph.sparse_calls:
+        yield _item(name, "it has a sparse tensor", location)
 
 
 def _host_reads(graph: CompiledGraph) -> Iterator[Item]:

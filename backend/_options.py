@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import SetupError
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "target": (None, "cpu", "triton"),
@@ -26,16 +26,16 @@ class Options:
     @staticmethod
     def parse(options: Mapping[str, object] | None = None, mode: str | None = None) -> Options:
         if mode not in _MODES:
-            raise CompileError(f"latebind has no mode {mode!r}.", advice=f"Use one of {_listing(_MODES)}.")
+            raise SetupError(f"latebind has no mode {mode!r}.", advice=f"Use one of {_listing(_MODES)}.")
         for name, value in (options or {}).items():
             if name not in _CHOICES:
                 close = difflib.get_close_matches(str(name), _CHOICES, n=1)
                 guess = f"Did you mean {close[0]!r}? " if close else ""
                 advice = f"{guess}The options are {_listing(tuple(_CHOICES))}."
-                raise CompileError(f"latebind has no option {name!r}.", advice=advice)
+                raise SetupError(f"latebind has no option {name!r}.", advice=advice)
             if value not in _CHOICES[name]:
                 advice = f"Use one of {_listing(_CHOICES[name])}."
-                raise CompileError(f"latebind's option {name!r} cannot be {value!r}.", advice=advice)
+                raise SetupError(f"latebind's option {name!r} cannot be {value!r}.", advice=advice)
         return Options(mode=mode, **(options or {}))  # type: ignore[arg-type]
 
 

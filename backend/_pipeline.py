@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from torch.fx import GraphModule
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind import _cpu, _progress
+from latebind._boundary.sparse import SparseSplit, split_off_sparse
+from latebind._eager import in_aten
 from latebind._options import Options
 from latebind.codegen.cpp import print_program
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.boundary import lower_graph
-from latebind.lowering.errors import CompileError, Location
+from latebind.lowering.errors import CompileError, Location, SetupError
 from latebind.lowering.expr import Expr
 from latebind.lowering.passes import optimise
 from latebind.lowering.registry import native_operators
@@ -25,10 +27,12 @@ from latebind.lowering.verifier import verify
 
 __all__ = ["CompiledGraph", "compile_aten_graph", "native_operators"]
 
+_ALLOW_FALLBACKS = 'Write it with other operators, or leave out options={"fallback": "error"}.'
+
 
 @dataclass
 class CompiledGraph:
-    """Called with one list of arguments, as AOTAutograd calls a function that says so."""
+    """Called with one list of arguments."""
 
     program: ir.Program
     source: str
@@ -38,7 +42,8 @@ class CompiledGraph:
     host_reads: list[tuple[str, Location | None]] = field(default_factory=list)
     # `run`, if it calls nothing of PyTorch's but its allocator.
     native_run: Callable[[Sequence[Any]], list[Any]] | None = None
-    _boxed_call: bool = True
+    # The operators on sparse tensors that ATen runs after the program, and the user's lines.
+    sparse_calls: list[tuple[str, Location | None]] = field(default_factory=list)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         return self.run(arguments)
@@ -48,6 +53,8 @@ def compile_aten_graph(
     graph: GraphModule, options: Options, *, constant_inputs: Collection[int] = ()
 ) -> CompiledGraph:
     """`constant_inputs` are the positions of the inputs that never change, such as frozen weights."""
+    if split := split_off_sparse(graph):
+        return _compile_dense_part(split, options, constant_inputs)
     gpu = first_gpu(graph)
     if options.target == "triton" or (options.target is None and gpu is not None):
         return _compile_for_triton(graph, options, constant_inputs, gpu or CPU)
@@ -55,10 +62,32 @@ def compile_aten_graph(
     if options.fallback == "error":
         _refuse_fallbacks(program)
     code = print_program(program)
+    frozen = [position for position in constant_inputs if isinstance(program.body.params[position], Value)]
     with _progress.stage("building C++"):
-        run = _with_constant_outputs(_cpu.load(code, program.constants), program.body.yielded)
+        run = _with_constant_outputs(_cpu.load(code, program.constants, frozen), program.body.yielded)
     return CompiledGraph(
         program, code.source, code.kernel_names, run, native_run=None if code.fallbacks else run
+    )
+
+
+def _compile_dense_part(
+    split: SparseSplit, options: Options, constant_inputs: Collection[int]
+) -> CompiledGraph:
+    calls = [
+        (fallbacks.name(node.target), Location.from_stack_trace(node.meta.get("stack_trace")))
+        for node in split.sparse_calls
+    ]
+    if options.fallback == "error":
+        name, location = calls[0]
+        raise CompileError(
+            f"{name} would run in ATen, because it has a sparse tensor:", location, _ALLOW_FALLBACKS
+        )
+    dense, finish = (
+        compile_aten_graph(split.dense, options, constant_inputs=constant_inputs),
+        in_aten(split.sparse),
+    )
+    return replace(
+        dense, run=lambda arguments: finish(dense.run(arguments)), native_run=None, sparse_calls=calls
     )
 
 
@@ -81,7 +110,7 @@ def _compile_for_triton(
     graph: GraphModule, options: Options, constant_inputs: Collection[int], device: torch.device
 ) -> CompiledGraph:
     if importlib.util.find_spec("triton") is None:
-        raise CompileError("latebind needs Triton for this graph.", advice="Install it: pip install triton")
+        raise SetupError("latebind needs Triton for this graph.", advice="Install it: pip install triton")
     from latebind import _triton
 
     _triton.check_can_run(device)
@@ -95,8 +124,7 @@ def _compile_for_triton(
 
 def _refuse_fallbacks(program: ir.Program) -> None:
     if listed := fallbacks.listed(program, " would run in ATen"):
-        advice = 'Write it with other operators, or leave out options={"fallback": "error"}.'
-        raise CompileError("\n".join(listed), advice=advice)
+        raise CompileError("\n".join(listed), advice=_ALLOW_FALLBACKS)
 
 
 def _with_constant_outputs(

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from latebind import _pipeline
 from latebind._capture import dynamo
+from latebind._eager import EagerLog, EagerPolicy
 from latebind._options import Options
 from latebind._torch_private.isolation import compile_isolated
 
@@ -23,6 +24,7 @@ class Backend:
         self.__name__ = "latebind"
         self._compiler = compiler
         self._options = options
+        self.eager_log = EagerLog()
 
     def __call__(
         self,
@@ -38,7 +40,20 @@ class Backend:
         def compile_graph(aten_graph: GraphModule, weights: Sequence[int]) -> Any:
             return compiler(aten_graph, chosen, constant_inputs=tuple(weights) if chosen.freeze else ())
 
-        return dynamo.compile_dynamo_graph(graph, example_inputs, compile_graph, _pipeline.native_operators())
+        eager = self.eager_policy(options=options)
+        return dynamo.compile_dynamo_graph(
+            graph, example_inputs, compile_graph, _pipeline.native_operators(), eager
+        )
+
+    def eager_policy(
+        self, options: Mapping[str, object] | None = None, mode: str | None = None
+    ) -> EagerPolicy:
+        fallback = self._options.fallback if self._options else (options or {}).get("fallback")
+        return EagerPolicy(self.eager_log, is_allowed=fallback != "error")
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this."""
+        self.eager_log.parts.clear()
 
 
 def compile_afresh(model: Callable[..., Any], options: Options, compiler: AtenCompiler) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from latebind.lowering.aliasing import Aliasing
 from latebind.lowering.builder import Builder
 from latebind.lowering.errors import CompileError
 from latebind.lowering.expr import Expr
-from latebind.lowering.importer import Importer
+from latebind.lowering.importer import Importer, is_lazy_input
 from latebind.lowering.rules.common import broadcast_to
 from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.torch_private import formula, is_data_dependent
@@ -68,7 +68,7 @@ class _Boundary:
 
     def _parameters(self, placeholders: Sequence[fx.Node]) -> list[Any]:
         importer, b, known = self.importer, self.b, self.importer.traced
-        traced = [None if _is_effect_token(node) else node.meta.get("val") for node in placeholders]
+        traced = [None if is_effect_token(node) else node.meta.get("val") for node in placeholders]
         tensors = [value for value in traced if isinstance(value, torch.Tensor)]
 
         def bind(size: int | torch.SymInt, floor: int | None) -> Size:
@@ -152,7 +152,7 @@ class _Boundary:
         for node in mutations:  # Every source is computed before any input changes.
             importer.enter(node)
             target, source = importer.fetch(node.args[:2])
-            if importer.is_native(target) and importer.is_native(source):
+            if importer.is_native(target) and importer.is_native(source) and not is_lazy_input(node.args[0]):
                 converted = broadcast_to(b, source, target.shape, target.dtype)
                 stores.append(ir.Store([], target, b.copy(converted, fixed=False)))
             else:
@@ -163,7 +163,7 @@ class _Boundary:
             b.add(store)
 
 
-def _is_effect_token(node: fx.Node) -> bool:
+def is_effect_token(node: fx.Node) -> bool:
     """It is traced as a tensor, to order operators with effects, but the caller passes None."""
     return any(
         user.target is torch.ops.higher_order.with_effects and user.args[0] is node for user in node.users

@@ -50,6 +50,7 @@ class CompileError(RuntimeError):
 
     def __init__(self, problem: str, location: Location | None = None, advice: str = "") -> None:
         super().__init__("\n".join(filter(None, [problem, location.describe() if location else "", advice])))
+        self.location = location
 
 
 class CaptureError(CompileError):

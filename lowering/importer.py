@@ -76,7 +76,7 @@ class Importer:
             self.env[node] = self._attribute(node)
             return
         self.enter(node)
-        if node.target is aten.as_strided.default:
+        if node.target is aten.as_strided.default and not is_lazy_input(node.args[0]):
             return Aliasing(self).as_strided(node)
         if node.target in (aten.sym_stride.int, aten.sym_storage_offset.default):
             return Aliasing(self).layout_question(node)
@@ -133,7 +133,7 @@ class Importer:
         for tensor in _traced_tensors(node):
             if not (self.is_native(tensor, rule.any_dtype) or self.is_complex(tensor)):
                 raise Unsupported(f"it has a {dtypes.name(tensor.dtype)} tensor on {tensor.device.type}")
-        if any(map(_is_lazy_input, node.all_input_nodes)):
+        if any(map(is_lazy_input, node.all_input_nodes)):
             raise Unsupported("it has a lazily conjugated or negated input")
         if isinstance(node.target, OpOverload):
             return rule.lower(self.b, *_in_schema_order(node.target, args, kwargs))
@@ -236,7 +236,7 @@ def _traced_tensors(node: fx.Node) -> list[torch.Tensor]:
     return [*_traced_inputs(node), *results]
 
 
-def _is_lazy_input(node: fx.Node) -> bool:
+def is_lazy_input(node: Any) -> bool:
     """Only an input's memory can differ from its values: rules and fallbacks resolve their results."""
     traced = node.meta.get("val")
     return (

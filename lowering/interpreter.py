@@ -164,6 +164,8 @@ class _Machine:
 
     def run_fallback(self, op: ir.Fallback) -> None:
         returned = op.target(*self.read(op.args), **self.read(op.kwargs))
+        if not op.tensors:  # It ran for its effect, as a copy into an input does.
+            return
         contents = [
             torch.as_tensor(x, dtype=value.dtype).resolve_conj().resolve_neg()
             for x, value in zip(results_of(returned), op.tensors, strict=True)

@@ -6,13 +6,15 @@ graph to ATen. Both evaluations go through the table of forms, so they agree on 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from latebind._capture import hooks
+from latebind._boundary.arguments import CheckedCall
+from latebind._boundary.whole_graph import checked_graph_call
+from latebind._capture import hooks, recovery
 from latebind._capture.decompositions import decomposition_table
 from latebind._capture.eager_gradients import call_with_eager_gradient
 from latebind._capture.mode import FormMode
@@ -20,6 +22,7 @@ from latebind._capture.partition import partition
 from latebind._capture.refusal import refusal
 from latebind._capture.table import REPLACEMENTS, Function, late
 from latebind._capture.whole_call import is_repeatable
+from latebind._eager import EagerPolicy, first_location, in_aten, summary_of
 from latebind._torch_private import (
     breaks_at_questions,
     breaks_in_loops,
@@ -36,10 +39,14 @@ from latebind._torch_private import (
     row_length_attributes,
     size_arguments,
     size_listener,
+    traced_frames,
 )
-from latebind._torch_private.aot import compile_through_aten
+from latebind._torch_private.aot import Compiled, compile_through_aten
 from latebind._torch_private.decompositions import OpOverload
 from latebind._torch_private.symbols import UnansweredQuestion, tree_leaves
+
+# From an ATen graph and the positions of its weights to a function of a list of arguments.
+CompileGraph = Callable[[GraphModule, Sequence[int]], Any]
 
 
 def install(backend_type: type) -> None:
@@ -58,38 +65,73 @@ def install(backend_type: type) -> None:
     packed_sequences.install()
     random_draws.install()
     size_arguments.install()
-    frames.install(backend_type, refusal)
+    frames.install(backend_type, recovery.compile_frame)
 
 
 def compile_dynamo_graph(
     graph: GraphModule,
     example_inputs: Sequence[Any],
-    compile_graph: Callable[[GraphModule, Sequence[int]], Any],
+    compile_graph: CompileGraph,
     native_operators: frozenset[OpOverload],
+    eager: EagerPolicy,
 ) -> Callable[..., Any]:
     example_inputs = size_arguments.drop_size_arguments(graph, example_inputs)
-    retrace = _Retrace(graph)
-    decompositions = decomposition_table(native_operators)
-    while True:
+
+    def compile_checked(aten_graph: GraphModule, weights: Sequence[int], is_backward: bool) -> Compiled:
         try:
-            return compile_through_aten(
-                graph, example_inputs, compile_graph, decompositions, retrace.partition
-            )
-        except RuntimeError as error:
-            culprit, retrace.in_backward_of = retrace.in_backward_of, None
-            if culprit is not None and culprit not in retrace.eager_gradients:
-                retrace.eager_gradients.add(culprit)
-            elif isinstance(error, UnansweredQuestion):
-                raise refusal(error, (culprit or retrace.latest).stack_trace) from error
-            else:
+            run = compile_graph(aten_graph, weights)
+        except Exception as error:
+            if not (is_backward and recovery.may_recover(error, eager)):
                 raise
+            reason = f"compiling it failed with {summary_of(error)}"
+            eager.report("backward graph", reason, first_location(aten_graph))
+            return Compiled(in_aten(aten_graph), is_native=False)
+        native_run = getattr(run, "native_run", None)
+        checked = CheckedCall(native_run or run, aten_graph, not is_backward, eager)
+        return Compiled(checked.run, is_native=native_run is not None)
+
+    try:
+        compiled, written = _compile_through_forms(graph, example_inputs, compile_checked, native_operators)
+    except Exception as error:
+        if not recovery.may_recover(error, eager):
+            raise
+        location = getattr(error, "location", None) or first_location(graph)
+        eager.report("graph", f"compiling it failed with {summary_of(error.__cause__ or error)}", location)
+        return graph.forward
+    return checked_graph_call(compiled, graph, example_inputs, written, eager)
 
 
-def _evaluate(node: Node, run: Callable[[], Any]) -> Any:
-    if not _is_plain_call(node):
-        return run()
-    with FormMode():
-        return run()
+def _compile_through_forms(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_graph: Callable[[GraphModule, Sequence[int], bool], Compiled],
+    native_operators: frozenset[OpOverload],
+) -> tuple[Callable[..., Any], frozenset[int]]:
+    decompositions = decomposition_table(native_operators)
+    with _Retrace(graph) as retrace:
+        while True:
+            try:
+                return compile_through_aten(
+                    graph, example_inputs, compile_graph, decompositions, retrace.partition
+                )
+            except RuntimeError as error:
+                culprit, retrace.in_backward_of = retrace.in_backward_of, None
+                if traced_frames.is_signal(error):
+                    raise
+                if culprit is not None and culprit not in retrace.eager_gradients:
+                    retrace.eager_gradients.add(culprit)
+                elif isinstance(error, UnansweredQuestion):
+                    raise refusal(error, (culprit or retrace.latest).stack_trace) from error
+                else:
+                    raise
+
+
+def _evaluate(node: Node, operands: Sequence[Any], run: Callable[[], Any]) -> Any:
+    def through_forms() -> Any:
+        with FormMode():
+            return run()
+
+    return recovery.evaluate_or_break(node, operands, through_forms if _is_plain_call(node) else run)
 
 
 def _is_plain_call(node: Node) -> bool:
@@ -100,21 +142,33 @@ def _is_plain_call(node: Node) -> bool:
 
 
 class _Retrace:
-    """Sends the calls of Dynamo's graph through the forms, and follows which one is being traced."""
+    """While entered, sends the calls of Dynamo's graph through the forms, and notes the latest one."""
 
     def __init__(self, graph: GraphModule) -> None:
         self.latest: Node = graph.graph.output_node()
         self.in_backward_of: Node | None = None
         self.eager_gradients: set[Node] = set()
-        for module in graph.modules():
-            if isinstance(module, GraphModule):
-                for node in filter(_is_plain_call, module.graph.nodes):
-                    node.op, node.target = "call_function", self._through_forms(node)
-                module.recompile()
+        self._modules = [module for module in graph.modules() if isinstance(module, GraphModule)]
+        nodes = (node for module in self._modules for node in module.graph.nodes)
+        self._calls = {node: (node.op, node.target) for node in filter(_is_plain_call, nodes)}
 
-    def partition(self, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    def __enter__(self) -> _Retrace:
+        self._set_calls({node: ("call_function", self._through_forms(node)) for node in self._calls})
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._set_calls(self._calls)
+
+    def _set_calls(self, calls: Mapping[Node, tuple[str, Any]]) -> None:
+        for node, call in calls.items():
+            node.op, node.target = call
+        for module in self._modules:
+            module.recompile()
+
+    def partition(self, joint: GraphModule, _: object, *, num_fwd_outputs: int, **__: Any) -> Any:
         self.in_backward_of = None
-        return partition(*args, **kwargs)
+        # Between the graphs of a function that breaks, anything may be written in place.
+        return partition(joint, num_fwd_outputs, expects_writes=not traced_frames.must_be_one_graph())
 
     def _through_forms(self, node: Node) -> Function:
         function = _method(node.target) if isinstance(node.target, str) else node.target

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from latebind._capture.last_resort import call_whole
 from latebind._capture.table import Function, forms_of, late
 from latebind._torch_private.symbols import tree_leaves
+from latebind._torch_private.traced_frames import is_signal
 
 _DISPATCH_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
@@ -34,7 +35,9 @@ class FormMode(TorchFunctionMode):
             if _is_functional(func) and func not in self._opened:
                 return self._open(func, args, kwargs)
             return func(*args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_signal(error):
+                raise
             # The call is sound if it works on concrete sizes: then only its tracing is at fault.
             result = call_whole(func, args, kwargs) if late(tree_leaves((args, kwargs))) else NotImplemented
             if result is NotImplemented:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -25,22 +24,23 @@ _CHEAP = """
     ones_like repeat scalar_tensor segment_expand tril triu zeros zeros_like
 """
 _FUSIBLE = _SELECTIONS | frozenset(_CHEAP.split())
-_OVERWRITTEN_COST = 2**80
 _SOURCE, _SINK = "forward", "backward"
 
 
 def partition(
-    joint: GraphModule, _: object, *, num_fwd_outputs: int, **__: Any
+    joint: GraphModule, num_fwd_outputs: int, expects_writes: bool
 ) -> tuple[GraphModule, GraphModule]:
+    """With `expects_writes`, the caller may update in place any input or result that eager would not save."""
     joint.graph.eliminate_dead_code()
     nodes = [node for node in joint.graph.nodes if node.op != "output"]
     forward_results, backward_results = joint_graph.results(joint, num_fwd_outputs)
+    at_risk = _at_risk(joint, forward_results, expects_writes)
     after_tangents = _reachable(filter(joint_graph.is_tangent, nodes), lambda node: node.users)
     for node in nodes:
         if _is_random(node) and node not in after_tangents:
             joint_graph.keep_in_forward(node)
         if node.op == "call_function" and not node.users and node.is_impure():
-            if node in after_tangents or (joint_graph.is_backward_effect(node) and _name(node) == "copy_"):
+            if node in after_tangents or (joint_graph.is_in_backward(node) and _name(node) == "copy_"):
                 backward_results.append(node)
             else:
                 joint_graph.keep_in_forward(node)
@@ -49,8 +49,31 @@ def partition(
     forward = _reachable([*inputs, *forward_results], lambda node: node.all_input_nodes)
     forward |= {user for node in forward for user in node.users if user.target is operator.getitem}
     needed = _reachable(backward_results, lambda node: node.all_input_nodes)
-    saved = _cheapest_cut([node for node in nodes if node in needed], forward, backward_results, joint)
-    return joint_graph.split(joint, saved, num_fwd_outputs)
+    saved = _cheapest_cut([node for node in nodes if node in needed], forward, backward_results, at_risk)
+    return joint_graph.split(joint, saved, num_fwd_outputs, copied=at_risk.intersection(saved))
+
+
+def _at_risk(joint: GraphModule, results: list[Node], expects_writes: bool) -> set[Node]:
+    """The tensors that may hold other values by the time backward runs. Forward saves a copy of these."""
+    tensors = [node for node in results if isinstance(node.meta.get("val"), torch.Tensor)]
+    # Autograd would not notice a write through such a result, which is not its view of the saved tensor.
+    behind_views = {_base(node) for node in tensors if _is_view(node) and _base(node).op != "placeholder"}
+    at_risk = joint_graph.overwritten_inputs(joint) | behind_views
+    if expects_writes:
+        inputs = joint.graph.find_nodes(op="placeholder")
+        at_risk |= {node for node in (*inputs, *map(_base, tensors)) if not _is_saved_by_eager(node)}
+    return {node for node in at_risk if isinstance(node.meta.get("val"), torch.Tensor)}
+
+
+def _is_saved_by_eager(node: Node) -> bool:
+    readers = (user for user in node.users if not _name(user).startswith("sym_"))
+    return any(
+        _is_saved_by_eager(user) if _is_view(user) else joint_graph.is_in_backward(user) for user in readers
+    )
+
+
+def _base(node: Node) -> Node:
+    return _base(node.all_input_nodes[0]) if _is_view(node) else node
 
 
 def _reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -63,19 +86,20 @@ def _reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Nod
 
 
 def _cheapest_cut(
-    needed: list[Node], forward: set[Node], results: list[Node], joint: GraphModule
+    needed: list[Node], forward: set[Node], results: list[Node], at_risk: set[Node]
 ) -> list[Node]:
     """Each forward value is an edge that costs its saving. Edges without a capacity cannot be cut."""
     import networkx  # type: ignore[import-untyped]  # slow to import, and inference never needs it
 
-    overwritten = joint_graph.overwritten_inputs(joint)
     network = networkx.DiGraph()
     network.add_nodes_from([_SOURCE, _SINK])
     for node in needed:
         if node not in forward:
             network.add_edges_from(((source, "out"), _SINK) for source in node.all_input_nodes)
             continue
-        cost = _OVERWRITTEN_COST if node in overwritten else _saving_cost(node)
+        cost = _saving_cost(node)
+        if cost is not None and node in at_risk:
+            cost += 2 * _bytes(node.meta["val"])
         network.add_edge((node, "in"), (node, "out"), **({} if cost is None else {"capacity": cost}))
         if _is_repeatable(node):
             network.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
@@ -138,9 +162,13 @@ def _saving_cost(node: Node) -> int | None:
         return 1
     if node.op == "get_attr" or _is_view(node):
         return None
-    size = 2 + math.prod(map(estimate, value.shape)) * value.element_size()
+    size = _bytes(value)
     is_stored_anyway = not _is_fusible(node) or any(_needs_memory(user) for user in node.users)
     return size if is_stored_anyway else size * (8 if is_late(value) else 2)
+
+
+def _bytes(value: torch.Tensor) -> int:
+    return 2 + math.prod(map(estimate, value.shape)) * value.element_size()
 
 
 def _needs_memory(user: Node) -> bool:

@@ -29,6 +29,12 @@ def is_plain(value: object, dtype: torch.dtype | None) -> bool:
 def obstacle(tensor: torch.Tensor) -> str | None:
     """What the tensor is, if `resolved` cannot make it plain dense memory."""
     with tensor_kinds.without_overrides():
+        return special_kind(tensor) or missing_memory(tensor)
+
+
+def special_kind(tensor: torch.Tensor) -> str | None:
+    """What the tensor is, if only PyTorch's dispatcher knows its values."""
+    with tensor_kinds.without_overrides():
         if tensor.is_nested:
             return "a nested tensor"
         if tensor.layout != torch.strided:
@@ -43,10 +49,15 @@ def obstacle(tensor: torch.Tensor) -> str | None:
             return "a meta tensor, which has no data"
         if tensor.is_quantized:
             return "a quantized tensor"
-        if tensor.numel() and not tensor_kinds.is_zero_tensor(tensor):
-            needed = int(tensor.storage_offset()) * tensor.itemsize + _span(tensor)
-            if (held := tensor.untyped_storage().nbytes()) < needed:
-                return f"a tensor whose storage was freed or shrunk, to {held} of its {needed} bytes"
+    return None
+
+
+def missing_memory(tensor: torch.Tensor) -> str | None:
+    """What the tensor is, if its elements lie outside its storage."""
+    if tensor.numel() and not tensor_kinds.is_zero_tensor(tensor):
+        needed = int(tensor.storage_offset()) * tensor.itemsize + _span(tensor)
+        if (held := tensor.untyped_storage().nbytes()) < needed:
+            return f"a tensor whose storage was freed or shrunk, to {held} of its {needed} bytes"
     return None
 
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from torch._dynamo import config, convert_frame
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._dynamo.exc import BackendCompilerFailed, Unsupported, UserError
 from torch.fx.experimental import _config as shape_config
 
 from latebind import _progress
 from latebind._torch_private.gate import hooks_enabled
-from latebind._torch_private.symbols import UnansweredQuestion
 
 _FLAGS = {
     "capture_scalar_outputs": True,
@@ -24,40 +24,55 @@ _FLAGS = {
 }
 
 
-def install(backend_type: type, refusal: Callable[[UnansweredQuestion, str], Exception]) -> None:
-    """`refusal(question, stack_trace)` words the error for a frame that had to be one graph."""
+@dataclass(frozen=True)
+class Frame:
+    """One attempt of Dynamo's to compile a function. `compile()` makes it."""
+
+    code: CodeType
+    backend: Any
+    # What `torch.compile` will pass to the backend: `options` and `mode`.
+    settings: Mapping[str, Any]
+    compile: Callable[[], Any]
+    # Asked after a failure, since `error_on_graph_break` may be set in the middle of a frame.
+    must_be_one_graph: Callable[[], bool]
+
+
+def install(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None:
     original = convert_frame._compile
     signature = inspect.signature(original)
 
     @functools.wraps(original)
-    def compile_frame(*args: Any, **kwargs: Any) -> Any:
+    def compile_for_any_backend(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
-        if not isinstance(_innermost(arguments["compiler_fn"]), backend_type):
+        backend, settings = _innermost(arguments["compiler_fn"], {})
+        if not isinstance(backend, backend_type):
             return original(*args, **kwargs)
+
+        def must_be_one_graph() -> bool:
+            box = arguments.get("convert_frame_box")
+            return bool(arguments["one_graph"] or (box and box.error_on_graph_break))
+
+        attempt = functools.partial(original, *args, **kwargs)
         # Input sizes that merely happen to be equal would share a symbol, and compile again when they differ.
         separate_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
         with _progress.stage("tracing"), hooks_enabled(), config.patch(_FLAGS), separate_sizes:
-            try:
-                return original(*args, **kwargs)
-            except TorchDynamoException as error:
-                question = _question_behind(error)
-                if question is None or not arguments["one_graph"] or isinstance(error, BackendCompilerFailed):
-                    raise
-                stack_trace = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
-                raise refusal(question, stack_trace) from None
+            return compile_frame(Frame(arguments["code"], backend, settings, attempt, must_be_one_graph))
 
-    convert_frame._compile = compile_frame
+    convert_frame._compile = compile_for_any_backend
 
 
-def _innermost(compiler: object) -> object:
+def is_graph_break(error: BaseException) -> bool:
+    """Whether the frame ended at an ordinary graph break from which Dynamo cannot resume."""
+    return isinstance(error, Unsupported | UserError)
+
+
+def raised_by_backend(error: BaseException) -> BaseException | None:
+    return error.inner_exception if isinstance(error, BackendCompilerFailed) else None
+
+
+def _innermost(compiler: object, settings: Mapping[str, Any]) -> tuple[object, Mapping[str, Any]]:
     while inner := getattr(compiler, "_torchdynamo_orig_backend", getattr(compiler, "compiler_fn", None)):
-        compiler = inner
+        compiler, settings = inner, getattr(compiler, "kwargs", settings)
     # Under DistributedDataParallel it is a method of DDPOptimizer, which cuts the graph at each bucket.
     behind = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None)
-    return compiler if behind is None else _innermost(behind)
-
-
-def _question_behind(error: BaseException | None) -> UnansweredQuestion | None:
-    while error is not None and not isinstance(error, UnansweredQuestion):
-        error = error.__cause__ or error.__context__
-    return error
+    return (compiler, settings) if behind is None else _innermost(behind, settings)

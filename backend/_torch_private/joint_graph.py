@@ -16,7 +16,7 @@ def is_tangent(node: Node) -> bool:
     return partitioners._is_tangent(node)
 
 
-def is_backward_effect(node: Node) -> bool:
+def is_in_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
@@ -43,11 +43,32 @@ def overwritten_inputs(joint: GraphModule) -> set[Node]:
     return inputs | {copy.args[0] for copy in copies}
 
 
-def split(joint: GraphModule, saved: Iterable[Node], forward_count: int) -> tuple[GraphModule, GraphModule]:
+def split(
+    joint: GraphModule, saved: Iterable[Node], forward_count: int, copied: Iterable[Node]
+) -> tuple[GraphModule, GraphModule]:
+    """Forward and backward. Of the saved tensors, those in `copied` are saved in memory of their own."""
     numbers: list[Node] = []
     tensors: list[Node] = []
     for node in saved:
         (numbers if partitioners.is_sym_node(node) else tensors).append(node)
-    return partitioners._extract_fwd_bwd_modules(
+    forward, backward = partitioners._extract_fwd_bwd_modules(
         joint, tensors, saved_sym_nodes=numbers, num_fwd_outputs=forward_count
     )
+    _save_copies(forward, backward, {node.name for node in copied}, forward_count)
+    return forward, backward
+
+
+def _save_copies(forward: GraphModule, backward: GraphModule, names: set[str], forward_count: int) -> None:
+    graph, output = forward.graph, forward.graph.output_node()
+    outputs = tree_leaves(output.args)
+    receivers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    # Before the graph's own writes to its inputs, which end it.
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    for position, node in enumerate(outputs[forward_count:], forward_count):
+        if node.name in names:
+            with graph.inserting_before(next((each for each in writes if each > node), output)):
+                outputs[position] = graph.call_function(torch.ops.aten.clone.default, (node,))
+            with node.meta["val"].fake_mode:
+                outputs[position].meta["val"] = receivers[node.name].meta["val"] = node.meta["val"].clone()
+    output.args = (tuple(outputs),)
+    forward.recompile()

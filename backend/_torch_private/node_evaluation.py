@@ -10,15 +10,18 @@ from torch._guards import TracingContext
 from torch.fx import Node
 
 from latebind._torch_private.gate import Hook, intercept
+from latebind._torch_private.symbols import tree_leaves
 
 
-def install(evaluate: Callable[[Node, Callable[[], Any]], Any]) -> None:
-    """`evaluate(node, run)` gives the node's value; `run()` computes it as Dynamo would."""
+def install(evaluate: Callable[[Node, list[Any], Callable[[], Any]], Any]) -> None:
+    """`evaluate(node, operands, run)` gives the node's value; `run()` computes it as Dynamo would."""
 
-    def run_node(original: Hook, tracer: object, node: Node, *rest: Any) -> Any:
+    def run_node(original: Hook, tracer: object, node: Node, args: Any, kwargs: Any, *rest: Any) -> Any:
         shape_env = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
         assert shape_env is not None
-        value = evaluate(node, lambda: original(tracer, node, *rest))
+        value = evaluate(
+            node, tree_leaves((args, kwargs)), lambda: original(tracer, node, args, kwargs, *rest)
+        )
         # A form may read sizes that its result does not show. The ATen graph binds those.
         shape_env.ignorable_fresh_unbacked_symbols.extend(shape_env.pending_fresh_unbacked_symbols)
         return value

@@ -27,7 +27,7 @@ from latebind._torch_private.symbols import UnansweredQuestion, is_late, require
 _ORDINARY_SIZE = 5040
 # These gradient formulas ask only to skip work or choose a layout. Their general path serves every size.
 _FORMULAS_WITH_SHORTCUTS = frozenset(
-    f"{name}Backward" for name in ("Addmm", "Cummax", "Cummin", "Cumsum", "Logcumsumexp", "Mm")
+    f"{name}Backward" for name in ("Addmm", "Cummax", "Cummin", "Cumsum", "Embedding", "Logcumsumexp", "Mm")
 )
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Inside it, a subclass's own `__torch_function__` is not called.
 without_overrides = torch._C.DisableTorchFunction
@@ -28,3 +31,12 @@ def has_own_operators(tensor: torch.Tensor) -> bool:
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Whether it is one of the tensors of zeros, with no memory, that autograd makes."""
     return tensor._is_zerotensor()
+
+
+def inner_tensors(value: object) -> Iterator[torch.Tensor]:
+    """The tensors that hold an argument's memory: itself, or those that a subclass wraps."""
+    if is_traceable_wrapper_subclass(value):
+        for name in value.__tensor_flatten__()[0]:
+            yield from inner_tensors(getattr(value, name))
+    elif isinstance(value, torch.Tensor) and torch._C._has_storage(value) and not has_own_operators(value):
+        yield value

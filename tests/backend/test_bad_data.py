@@ -113,13 +113,20 @@ def test_a_failed_check_raises():
     assert_agrees(compiled(bounded), bounded, [(count - torch.arange(37.0),) for count in (8, 9, 0)])
 
 
-@pytest.mark.parametrize("size", [2**50, 2**62, -1])
+@pytest.mark.parametrize("size", [2**50, 2**62])
 def test_an_impossible_size_raises(size):
     def filled(x, rows):
         return x.new_ones(rows.item(), 4) * x.sum()
 
     calls = [(torch.randn(7), torch.tensor(rows)) for rows in (6, size, 0)]
     assert_agrees(compiled(filled), filled, calls)
+
+
+def test_a_negative_size_raises():
+    def filled(x, rows):
+        return x.new_ones(rows.sum().item(), 4) * x.sum()
+
+    assert_agrees(compiled(filled), filled, [(torch.randn(7), torch.tensor([1, n])) for n in (5, -2, -1)])
 
 
 def test_malformed_offsets_raise():

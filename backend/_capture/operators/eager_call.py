@@ -57,7 +57,7 @@ def eager_call_backward(
 
 
 def _fresh(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
+    return x.to_dense().clone(memory_format=torch.contiguous_format)
 
 
 def _is_differentiable(x: Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""What stands between a `torch.compile` call and native code, which reads only plain dense memory."""
