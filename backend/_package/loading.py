@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from latebind._mobile import pte, running
-from latebind._package import checks
+from latebind._package import checks, first_host
 from latebind._package.container import Container, Json, reading
 from latebind._package.convention import Convention
 from latebind._package.files import read
@@ -133,12 +133,7 @@ def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
     address = ctypes.addressof(ctypes.c_char.from_buffer(file.memory))
     open_package = _host(bytes(file.blob(file.manifest["python_host"])))
     run, level = open_package(file.memory, address, len(file.memory), helpers)
-    if file.manifest.get("python_host_version", 1) > 1:
-        return run, level
-    # The first hosts see neither a freed storage nor an overlap between strided arguments.
-    signature = file.manifest["signature"]
-    devices = [torch.device("cpu")] * len(signature["inputs"])
-    return lambda *inputs: run(*checks.checked_inputs(signature, inputs, devices)), level
+    return run if "python_host_version" in file.manifest else first_host.completed(file, run), level
 
 
 @functools.cache

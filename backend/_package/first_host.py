@@ -1,0 +1,52 @@
+"""Adds what the first Python host lacks, for the files that carry it.
+
+It sees neither a freed storage nor an overlap between strided arguments, and does not undo a failed call.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from latebind._package import checks, dense
+from latebind._package.container import Container
+
+Run = Callable[..., list[Any]]
+
+
+def completed(file: Container, run: Run) -> Run:
+    signature = file.manifest["signature"]
+    described = signature["inputs"]
+    devices = [torch.device("cpu")] * len(described)
+    # None matches no tensor, and so sends the call through every check.
+    dtypes = [
+        None if x["mutated"] or x["value"] is not None else getattr(torch, x["dtype"]) for x in described
+    ]
+    if state := [file.blob(each["data"]) for each in file.manifest["weights"] if each["state"]]:
+        run = _undoing(run, state)
+
+    def checked(*inputs: Any) -> list[Any]:
+        if all(map(dense.is_plain, inputs, dtypes)):
+            return run(*inputs)
+        return run(*checks.checked_inputs(signature, inputs, devices))
+
+    return checked
+
+
+def _undoing(run: Run, state: list[memoryview]) -> Run:
+    turn = threading.Lock()
+
+    def undone_on_failure(*inputs: Any) -> list[Any]:
+        with turn:
+            backups = list(map(bytes, state))
+            try:
+                return run(*inputs)
+            except BaseException:
+                for memory, backup in zip(state, backups, strict=True):
+                    memory[:] = backup
+                raise
+
+    return undone_on_failure
