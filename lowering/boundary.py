@@ -88,6 +88,8 @@ class _Boundary:
         for position, value in enumerate(traced):
             if isinstance(value, torch.SymInt) and known.size(value) is None:
                 params[position] = bind(value, None)
+                if not is_data_dependent(value):
+                    b.integer_arguments.add(params[position])
         for position, (node, value) in enumerate(zip(placeholders, traced, strict=True)):
             if isinstance(value, torch.Tensor):
                 if value.layout != torch.strided:

@@ -29,6 +29,8 @@ class Builder:
         self.location: Location | None = None
         self.device = CPU
         self.traced: Any = None  # its result while tracing: a fake tensor, a number or a tuple of them
+        # Inputs that are integers. Unlike a tensor's sizes, they may be of any magnitude.
+        self.integer_arguments: set[Symbol] = set()
         self._built: ChainMap[Hashable, Any] = ChainMap()
         self._counters = {"s": itertools.count(), "u": itertools.count()}
 
@@ -84,19 +86,23 @@ class Builder:
         return Symbol.create(f"{prefix}{next(self._counters[prefix])}", lower, upper, self.location)
 
     def define(self, value: ExprLike, lower: int | None = None, upper: Size | None = None) -> Size:
-        """An integer expression as a size. The caller has proven the bounds that it gives."""
+        """An integer expression as a size. The caller has proven the bounds that it gives.
+
+        It gives a lower bound only for a number of elements, which is taken to be far from overflowing.
+        """
         number = scalar.cast(value, torch.int64)
         known = positions.as_size(number)
         if known is not None and (lower is None or sizes.at_most(lower, known)):
             return known
         low, high = positions.bounds(number)
+        is_size = lower is not None
         if lower is None and low is not None and sizes.is_nonnegative(low):
             lower = 0
 
         def build() -> Size:
-            return self.add(
-                ir.Define([self.symbol(lower, high if upper is None else upper)], number)
-            ).results[0]
+            symbol = self.symbol(lower, high if upper is None else upper)
+            symbol.magnitude = None if is_size else positions.magnitude(number)
+            return self.add(ir.Define([symbol], number)).results[0]
 
         return self.once(("define", number, lower), build)
 

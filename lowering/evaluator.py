@@ -50,7 +50,7 @@ class Evaluator:
     done: dict[Expr, Tensor] = field(default_factory=dict)
 
     def size(self, size: Size) -> int:
-        return sizes.evaluate(size, self.symbols)
+        return dtypes.wrap_integer(sizes.evaluate(size, self.symbols), torch.int64)
 
     def over(self, variables: Sequence[Var]) -> Evaluator:
         """Adds loops. The first of `variables` gets the leading axis."""

@@ -11,14 +11,11 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from latebind.lowering import dtypes, sizes
-from latebind.lowering.expr import ORIGIN, Affine, Apply, Const, Division, Expr, Index, Load, Var
+from latebind.lowering.expr import ORIGIN, Affine, Apply, Const, Convert, Division, Expr, Index, Load, Var
 from latebind.lowering.sizes import Size, SizeLike
 
 Terms = dict[Expr, Size]
 Bounds = tuple[Size | None, Size | None]
-
-# Beyond this a coefficient is no stride but a hash or the like, whose product may well wrap.
-_LARGEST_TRUSTED = 1 << 31
 
 
 def from_size(size: SizeLike) -> Expr:
@@ -45,6 +42,8 @@ def affine(parts: Iterable[tuple[Expr, SizeLike]], constant: SizeLike = 0) -> Ex
     terms: Terms = {}
     for part, scale in parts:
         inner, offset = split(part)
+        if not inner and _product_may_wrap(offset, scale):  # As a size, it would be taken for exact.
+            inner, offset, scale = {Apply("mul", (part, from_size(scale)), torch.int64): sizes.ONE}, sizes.ZERO, 1
         constant = constant + offset * scale
         for atom, coefficient in inner.items():
             terms[atom] = terms.get(atom, sizes.ZERO) + sizes.size(coefficient * scale)
@@ -60,6 +59,13 @@ def affine(parts: Iterable[tuple[Expr, SizeLike]], constant: SizeLike = 0) -> Ex
         terms.items(), key=lambda term: (0, term[0].level) if isinstance(term[0], Var) else (1, 0)
     )
     return Affine(tuple(ordered), total)
+
+
+def _product_may_wrap(first: Size, second: SizeLike) -> bool:
+    if first in (-1, 0, 1) or second in (-1, 0, 1):
+        return False
+    product = sizes.size(first * second)
+    return not product.is_Integer and sizes.magnitude(product) >= sizes.INT64_LIMIT
 
 
 def _wrapped(size: Size) -> Size:
@@ -158,6 +164,23 @@ def within(position: Expr, size: Size) -> bool:
     return high is not None and is_nonnegative(position) and sizes.at_most(high + 1, size)
 
 
+def magnitude(expr: Expr) -> int:
+    """A bound on the absolute value of an int64 expression."""
+    low, high = bounds(expr)
+    if low is not None and high is not None:
+        return min(max(sizes.magnitude(low), sizes.magnitude(high)), sizes.INT64_LIMIT)
+    match expr:
+        case Convert(operand) if operand.dtype in (torch.bool, torch.int32):
+            return 1 if operand.dtype == torch.bool else 1 << 31
+        case Apply("where", (_, first, second)):
+            return max(magnitude(first), magnitude(second))
+        case Apply("remainder", (_, divisor)):
+            return magnitude(divisor)
+        case Load(value) if value.largest is not None:
+            return sizes.magnitude(value.largest)
+    return sizes.INT64_LIMIT
+
+
 def bounds(expr: Expr) -> Bounds:
     """The least and greatest value of an integer expression, where they are known."""
     if "bounds" not in expr.__dict__:  # Nodes are immutable, so the answer can stay with the node.
@@ -193,17 +216,18 @@ def _bounds(expr: Expr) -> Bounds:
 
 def _affine_bounds(terms: Sequence[tuple[Expr, Size]], constant: Size) -> Bounds:
     low, high = constant, constant
-    if terms and constant.is_Integer and abs(constant) > _LARGEST_TRUSTED:
-        return None, None
     for atom, scale in terms:
         ends = bounds(atom)
         if not sizes.is_nonnegative(scale):
             ends = (ends[1], ends[0]) if sizes.is_nonnegative(-scale) else (None, None)
         # An atom that is unbounded on either side may make the sum wrap around.
-        if ends[0] is None or ends[1] is None or (scale.is_Integer and abs(scale) > _LARGEST_TRUSTED):
+        if ends[0] is None or ends[1] is None:
             return None, None
         low, high = low + ends[0] * scale, high + ends[1] * scale
-    return sizes.size(low), sizes.size(high)
+    ends = sizes.size(low), sizes.size(high)
+    # Python's arithmetic on sizes is checked where it is done. That on elements wraps.
+    may_wrap = bool(terms) and max(map(sizes.magnitude, ends)) >= sizes.INT64_LIMIT
+    return (None, None) if may_wrap else ends
 
 
 def stride_along(position: Expr, var: Var) -> Size | None:

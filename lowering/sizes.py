@@ -20,7 +20,10 @@ Size: TypeAlias = sympy.Expr
 SizeLike: TypeAlias = Size | int
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
+INT64_LIMIT = 1 << 63
 _PROOF_DEPTH = 4
+# What a tensor's size, and a product of sizes such as a number of elements, are taken to stay below.
+_LARGEST_SIZE, _LARGEST_PRODUCT = 1 << 32, 1 << 40
 
 
 class Symbol(sympy.Dummy):
@@ -29,6 +32,8 @@ class Symbol(sympy.Dummy):
     lower: int | None
     upper: Size | None
     location: Location | None
+    # The most that its magnitude can be, for any integer but a number of elements, which has None.
+    magnitude: int | None
 
     @staticmethod
     def create(
@@ -36,6 +41,7 @@ class Symbol(sympy.Dummy):
     ) -> Symbol:
         symbol = Symbol(name)
         symbol.lower, symbol.upper, symbol.location = lower, upper, location
+        symbol.magnitude = INT64_LIMIT if lower is None else None
         return symbol
 
 
@@ -228,6 +234,48 @@ def _least(value: Size) -> int | None:
     if min(known) < 0:
         return None
     return math.prod(known) if value.is_Mul else known[0] ** known[1] if value.is_Pow else 0
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def magnitude(value: Size) -> int:
+    """A bound on `abs(value)`. Below `INT64_LIMIT`, computing it in int64 does not wrap."""
+    return sum(map(_term_magnitude, sympy.Add.make_args(value)))
+
+
+def _term_magnitude(term: Size) -> int:
+    coefficient, rest = term.as_coeff_Mul()
+    bound, powers = abs(int(coefficient)), []
+    for atom, power in rest.as_powers_dict().items() if rest != 1 else ():
+        if _counts_elements(atom):
+            powers.append(int(power))
+        else:
+            bound *= _atom_magnitude(atom) ** int(power)
+    if powers and max(powers) <= 2 <= sum(powers):
+        return bound * _LARGEST_PRODUCT
+    return bound * _LARGEST_SIZE ** sum(powers)
+
+
+def _counts_elements(atom: Size) -> bool:
+    if isinstance(atom, Symbol):
+        return atom.magnitude is None
+    is_ordinary = _atom_magnitude(atom) <= _LARGEST_PRODUCT << 10
+    return is_ordinary and any(symbol.magnitude is None for symbol in atom.free_symbols)
+
+
+def _atom_magnitude(atom: Size) -> int:
+    if isinstance(atom, Symbol):
+        return _LARGEST_SIZE if atom.magnitude is None else atom.magnitude
+    if isinstance(atom, FloorDiv):
+        dividend, divisor = atom.args
+        is_constant = divisor.is_Integer and divisor != 0 and magnitude(dividend) <= INT64_LIMIT
+        return -(-magnitude(dividend) // abs(int(divisor))) if is_constant else magnitude(dividend)
+    if isinstance(atom, Min) and _plainly_nonnegative(atom):
+        return min(map(magnitude, atom.args))
+    least = _least(atom)
+    if isinstance(atom, Max) and least is not None:  # max(min(n, size), 0) is as small as the size
+        highs = [min(map(magnitude, _upper_bounds(x))) if isinstance(x, Min) else magnitude(x) for x in atom.args]
+        return max(abs(least), *highs)
+    return max(map(magnitude, atom.args))
 
 
 def fold(

@@ -28,6 +28,8 @@ class Value:
     strides: tuple[Size, ...] | None = None
     # Every element is known to lie in [0, limit).
     limit: Size | None = None
+    # No element is of greater magnitude. It spares overflow checks, and takes no part in other proofs.
+    largest: Size | None = field(default=None, repr=False)
     # Element t is the segment that holds row t under these offsets, or -1.
     segments_of: Value | None = field(default=None, repr=False)
     # For a view or a constant: the element at `indices_of(shape)`, which reads are replaced by.

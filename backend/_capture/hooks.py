@@ -11,9 +11,11 @@ from latebind._torch_private import (
     branch_results,
     branch_scope,
     fake_dispatch,
+    python_numbers,
     questions,
     ragged_size_guards,
     row_lengths,
+    tensorified_floats,
 )
 
 
@@ -26,3 +28,5 @@ def install() -> None:
     row_lengths.install()
     questions.install()
     ragged_size_guards.install()
+    python_numbers.install()
+    tensorified_floats.install()

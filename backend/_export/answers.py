@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 import warnings
 from collections.abc import Callable
@@ -94,6 +95,14 @@ class Answers:
     def computed(self, integer: Any) -> Any:
         expr = formula(integer)
         return self.graphs.abbreviate(expr) if is_unwieldy(expr) and self.graphs.knows(expr) else integer
+
+    def renamed(self, number: Any) -> Any:
+        expr = formula(number)
+        if not self.graphs.knows(expr):
+            return number
+        symbol = self.world.shape_env.create_unbacked_symfloat()
+        self.graphs.define_from(self.graphs.call(operator.mul, [number, 1.0], symbol))
+        return symbol
 
     def warn(self) -> None:
         for notice in self.notices:

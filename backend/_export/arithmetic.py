@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 
+from latebind._capture.operators.python_math import python_math
 from latebind._export.interruptions import Refusal
+from latebind._torch_private.number_formulas import Comparison, Operation
 
 if TYPE_CHECKING:
     from latebind._export.graphs import Graphs
@@ -41,47 +43,86 @@ _FUNCTIONS: dict[str, Any] = {
     }.items()
     for name in names.split()
 }
-_ON_TENSORS = {
-    "Abs": "abs",
-    "CeilToInt": "ceil",
-    "FloorToInt": "floor",
-    "RoundToInt": "round",
-    "TruncToFloat": "trunc",
-    "ceiling": "ceil",
-    "floor": "floor",
+_ROUNDINGS = {
+    "CeilToInt": aten.ceil.default,
+    "FloorToInt": aten.floor.default,
+    "RoundToInt": aten.round.default,
+    "ceiling": aten.ceil.default,
+    "floor": aten.floor.default,
 }
 
 
+def call_math(name: str, *numbers: Any) -> Any:
+    """For traced code: `math.<name>` of numbers, of which some are symbolic."""
+    boxes = [torch.scalar_tensor(torch.sym_float(x), dtype=torch.float64, device="cpu") for x in numbers]
+    return python_math(name, boxes).item()
+
+
 def compute(graphs: Graphs, expr: Any) -> Any:
-    kind, value = type(expr).__name__, graphs.world.number(expr)
-    if kind == "Piecewise":
-        (chosen, condition), *rest = expr.args
-        parts = (condition, chosen, sympy.Piecewise(*rest))
-        return graphs.call(torch.sym_ite, [graphs.number(part) for part in parts], value)
+    kind = type(expr).__name__
     if kind == "Identity":
         return graphs.number(expr.args[0])
     if kind == "ITE":
         return graphs.number(expr.to_nnf())
-    if kind == "RoundDecimal" and expr.args[1].is_Integer:
-        return _through_tensor(graphs, aten.round.decimals, expr.args[0], value, decimals=int(expr.args[1]))
-    if kind in _ON_TENSORS or kind.startswith("OpaqueUnaryFn_"):
-        name = _ON_TENSORS.get(kind, kind.partition("_")[2])
-        return _through_tensor(graphs, getattr(aten, name).default, expr.args[0], value)
+    value = _traced_value(graphs, expr)
+
+    def call(function: Any, *parts: Any) -> Any:
+        return graphs.call(function, [graphs.number(part) for part in parts], value)
+
+    if kind == "Equality" and isinstance(expr.lhs, Comparison) and expr.rhs == 1:
+        return call(type(expr.lhs).python, *expr.lhs.args)
+    if isinstance(expr, Comparison):
+        return call(torch.sym_ite, sympy.Eq(expr, 1), sympy.S.One, sympy.S.Zero)
+    if isinstance(expr, Operation):
+        return call(type(expr).python, *expr.args)
+    if kind == "Piecewise":
+        (chosen, condition), *rest = expr.args
+        return call(torch.sym_ite, condition, chosen, sympy.Piecewise(*rest))
+    if kind == "Abs" and expr.is_integer:
+        return call(torch.sym_max, expr.args[0], -expr.args[0])
+    if kind == "BitwiseFn_bitwise_xor":
+        parts = [graphs.number(part) for part in expr.args]
+        either, both = (graphs.call(op, parts, _unknown(graphs, int)) for op in (operator.or_, operator.and_))
+        return graphs.call(operator.sub, [either, both], value)
+    if kind in _ROUNDINGS:
+        rounded = graphs.call(_ROUNDINGS[kind], [_boxed(graphs, expr.args[0])], _box(graphs))
+        return graphs.call(math.trunc, [_unboxed(graphs, rounded, _unknown(graphs, float))], value)
+    if kind == "TruncToFloat":
+        truncated = graphs.call(aten.trunc.default, [_boxed(graphs, expr.args[0])], _box(graphs))
+        return _unboxed(graphs, truncated, value)
+    if kind in ("Abs", "RoundDecimal") or kind.startswith("OpaqueUnaryFn_"):
+        name = {"Abs": "fabs", "RoundDecimal": "round"}.get(kind, kind.partition("_")[2])
+        operands = [_boxed(graphs, part) for part in expr.args]
+        result = graphs.call(torch.ops.latebind.python_math.default, [name, operands], _box(graphs))
+        return _unboxed(graphs, result, value)
     if kind not in _FUNCTIONS:
         raise Refusal(f"cannot export the arithmetic `{expr}`.", "Do it on tensors rather than on numbers.")
     if len(expr.args) > 2:
-        rest = expr.func(*expr.args[:-1])
-        return graphs.call(_FUNCTIONS[kind], [graphs.number(rest), graphs.number(expr.args[-1])], value)
-    return graphs.call(_FUNCTIONS[kind], [graphs.number(part) for part in expr.args], value)
+        return call(_FUNCTIONS[kind], expr.func(*expr.args[:-1]), expr.args[-1])
+    return call(_FUNCTIONS[kind], *expr.args)
 
 
-def _through_tensor(graphs: Graphs, op: Any, operand: Any, value: Any, **settings: Any) -> Any:
-    def box(dtype: torch.dtype) -> torch.Tensor:
-        return graphs.world.tensor((), dtype, torch.device("cpu"))
+def _traced_value(graphs: Graphs, expr: Any) -> Any:
+    """What a node says of its value. PyTorch could not load a formula with a function of ours in it."""
+    value = graphs.world.number(expr)
+    return _unknown(graphs, value.node.pytype) if expr.has(Operation) else value
 
-    wide = box(torch.float64)
-    node = graphs.call(aten.scalar_tensor.default, [graphs.number(operand)], wide, {"dtype": wide.dtype})
-    node = graphs.call(op, [node], wide, settings)
-    if isinstance(value, torch.SymInt):
-        node = graphs.call(aten._to_copy.default, [node], box(torch.int64), {"dtype": torch.int64})
+
+def _unknown(graphs: Graphs, kind: type) -> Any:
+    shape_env = graphs.world.shape_env
+    if kind is float:
+        return shape_env.create_unbacked_symfloat()
+    return shape_env.create_unbacked_symint() if kind is int else shape_env.create_unbacked_symbool()
+
+
+def _box(graphs: Graphs) -> torch.Tensor:
+    return graphs.world.tensor((), torch.float64, torch.device("cpu"))
+
+
+def _boxed(graphs: Graphs, expr: Any) -> Any:
+    options = {"dtype": torch.float64}
+    return graphs.call(aten.scalar_tensor.default, [graphs.number(expr)], _box(graphs), options)
+
+
+def _unboxed(graphs: Graphs, node: Any, value: Any) -> Any:
     return graphs.call(aten._local_scalar_dense.default, [node], value)

@@ -20,6 +20,8 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis, TensorReferenceAnalysis
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis
 
+from latebind._torch_private.number_formulas import FloatMul
+
 _LONGEST_FORMULA = 24
 _ROUNDINGS = ("CeilToInt", "FloorToInt", "RoundToInt", "TruncToInt")
 # A formula, its symbols and its range. An abbreviation's first argument is a position here.
@@ -100,12 +102,22 @@ def without_floats(integer: torch.SymInt) -> torch.SymInt:
     expr = integer.node.expr
     if type(expr).__name__ not in _ROUNDINGS:
         return integer
-    factor, rest = expr.args[0].as_coeff_Mul()
-    if not (isinstance(rest, ToFloat) and float(factor).is_integer() and abs(factor) <= 2**16):
-        return integer
     # The product is exact for any size. A number read from data may be large enough for it to round.
-    whole = rest.args[0]
-    return integer if has_free_unbacked_symbols(whole) else _renamed(integer, int(factor) * whole)
+    whole = None if has_free_unbacked_symbols(expr) else _whole_product(expr.args[0])
+    return integer if whole is None else _renamed(integer, whole)
+
+
+def _whole_product(expr: Any) -> Any:
+    """The integer that a float is, if it is one size times small whole numbers."""
+    if isinstance(expr, ToFloat):
+        return expr.args[0]
+    if not isinstance(expr, FloatMul | sympy.Mul) or len(expr.args) != 2:
+        return None
+    factor, rest = sorted(expr.args, key=lambda part: not part.is_Number)
+    if not (factor.is_Number and float(factor).is_integer() and abs(factor) <= 2**16):
+        return None
+    whole = _whole_product(rest)
+    return None if whole is None else int(factor) * whole
 
 
 def abbreviated(integer: torch.SymInt) -> torch.SymInt:

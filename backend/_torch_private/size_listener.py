@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from torch import SymInt
+from torch import SymFloat, SymInt
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -26,6 +26,9 @@ class Listener(Protocol):
 
     def computed(self, integer: SymInt) -> SymInt:
         """Takes the result of rounding, or of `min` or `max`, and may give another name for it."""
+
+    def renamed(self, number: SymFloat) -> SymFloat:
+        """A new symbol that stands for this float."""
 
     def asserted(self, claim: Any, learn: Callable[[], bool]) -> bool:
         """`learn()` makes PyTorch take the claim for true."""
@@ -50,12 +53,21 @@ def note_broadcast(first: Size, second: Size) -> None:
         listener.broadcast(first.node.expr, second.node.expr)
 
 
+def renamed_float(number: SymFloat) -> SymFloat:
+    """The same float under a new symbol, in place of its formula."""
+    if (listener := _listener.get()) is not None:
+        return listener.renamed(number)
+    shape_env: Any = number.node.shape_env
+    with shape_env.ignore_fresh_unbacked_symbols():
+        return shape_env.create_unbacked_symfloat()
+
+
 @functools.cache
 def install() -> None:
     abbreviations.install()
     intercept(ShapeEnv, "evaluate_expr", _evaluate)
     intercept(ShapeEnv, "guard_or_defer_runtime_assert", _assert)
-    for name in ("ceil", "floor", "round", "sym_max", "sym_min", "trunc"):
+    for name in ("ceil", "floor", "round", "sym_ite", "sym_max", "sym_min", "trunc"):
         intercept(SymNode, name, _compute)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, scalar
+from latebind.lowering import dtypes, python_floats, scalar
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
 from latebind.lowering.expr import Const, Expr, ExprLike
@@ -228,21 +228,6 @@ _predicate("isinf", lambda x: eq(apply("abs", x), math.inf) if _is_float(x) else
 _predicate("signbit", lambda x: apply("signbit", x) if _is_float(x) else x < 0)
 
 
-def _float_remainder(x: Expr, y: Expr) -> Expr:
-    rest = apply("fmod", x, y)
-    return where(ne(rest, 0) & ne(y < 0, rest < 0), rest + y, rest)
-
-
-def _float_floor_division(x: Expr, y: Expr) -> Expr:
-    """Python's: `floor(x / y)` can be one too large where the quotient rounds up to a whole number."""
-    rest = apply("fmod", x, y)
-    exact = (x - rest) / y
-    exact = where(ne(rest, 0) & ne(y < 0, rest < 0), exact - 1, exact)
-    whole = apply("floor", exact)
-    whole = where(exact - whole > 0.5, whole + 1, whole)
-    return where(eq(y, 0), x / y, where(eq(exact, 0), apply("copysign", exact, x / y), whole))
-
-
 def _division(function: str, on_floats: Formula) -> Callable[[Builder, Any, Any], Value]:
     def rule(b: Builder, x: Any, y: Any) -> Value:
         def formula(top: Expr, bottom: Expr) -> ExprLike:
@@ -255,9 +240,9 @@ def _division(function: str, on_floats: Formula) -> Callable[[Builder, Any, Any]
     return rule
 
 
-_floor_divide = lowers("floor_divide floor_divide.Scalar")(_division("floor_div", _float_floor_division))
+_floor_divide = lowers("floor_divide floor_divide.Scalar")(_division("floor_div", python_floats.floor_division))
 _trunc_divide = _division("trunc_div", lambda x, y: apply("trunc", x / y))
-lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(_division("remainder", _float_remainder))
+lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(_division("remainder", python_floats.remainder))
 lowers("fmod.Tensor fmod.Scalar")(_division("fmod", _function("fmod")))
 
 

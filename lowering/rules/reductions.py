@@ -79,7 +79,10 @@ class Axes:
 def _plain(combine: str) -> Callable[..., Value]:
     def rule(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False, *_: Any) -> Value:
         axes = Axes.of(x, dims)
-        return axes.restore(b, axes.reduce(b, combine, b.dtype, lambda i: cast(x[i], b.dtype)), keepdim)
+        result = axes.reduce(b, combine, b.dtype, lambda i: cast(x[i], b.dtype))
+        if x.dtype == torch.bool and combine == "add":
+            result.largest = axes.count
+        return axes.restore(b, result, keepdim)
 
     return rule
 
