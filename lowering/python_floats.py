@@ -51,6 +51,8 @@ def call_math(b: Builder, name: str, *operands: Expr) -> Expr:
         top, bottom = (call_math(b, name, x) for x in operands)
         b.check(ne(bottom, 0), "float division by zero", error=ZeroDivisionError)
         return top / bottom
+    if name == "hypot" and len(operands) != 2:
+        return functools.reduce(functools.partial(call_math, b, name), operands, scalar.lift(0.0))
     result = apply("abs" if name == "fabs" else name, *operands)
     if name in _TOTAL:
         return result

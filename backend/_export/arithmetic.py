@@ -12,6 +12,7 @@ import torch
 from latebind._capture.operators.python_math import python_math
 from latebind._export.interruptions import Refusal
 from latebind._torch_private.number_formulas import Comparison, Operation
+from latebind.lowering import python_floats
 
 if TYPE_CHECKING:
     from latebind._export.graphs import Graphs
@@ -50,10 +51,18 @@ _ROUNDINGS = {
     "ceiling": aten.ceil.default,
     "floor": aten.floor.default,
 }
+_TESTS: dict[str, Any] = {
+    "isfinite": lambda x: abs(x) < math.inf,
+    "isinf": lambda x: abs(x) == math.inf,
+    "isnan": lambda x: torch.sym_not(x <= math.inf),
+}
+MATH_FUNCTIONS = (*sorted(python_floats.MATH_FUNCTIONS), *_TESTS)
 
 
 def call_math(name: str, *numbers: Any) -> Any:
     """For traced code: `math.<name>` of numbers, of which some are symbolic."""
+    if name in _TESTS:
+        return _TESTS[name](torch.sym_float(*numbers))
     boxes = [torch.scalar_tensor(torch.sym_float(x), dtype=torch.float64, device="cpu") for x in numbers]
     return python_math(name, boxes).item()
 

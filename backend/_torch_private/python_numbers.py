@@ -121,7 +121,8 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _check_shift(_: Any, count: Any) -> Any:
-    if is_late(count):
+    """Export writes a shift as a power of two, which would take a negative count."""
+    if is_late(count) and size_listener.is_listening():
         require(count >= 0, "negative shift count", ValueError)
     return NotImplemented
 
@@ -148,6 +149,9 @@ def _is_plain_argument(number: Any) -> bool:
 
 def _compare(compare: Any, a: Any, b: Any) -> Any:
     if not _has_float(a, b):
+        return NotImplemented
+    # The program's own calls run under a mode. Outside one, PyTorch is asking if two values are the same.
+    if a is b and not torch._C._is_torch_function_mode_enabled():
         return NotImplemented
     may_be_unordered = any(_may_be_nan(x) and not _is_plain_argument(x) for x in (a, b))
     would_round = any(isinstance(x, int | float) and _EXACT_IN_A_FLOAT <= abs(x) < math.inf for x in (a, b))

@@ -53,6 +53,10 @@ def note_broadcast(first: Size, second: Size) -> None:
         listener.broadcast(first.node.expr, second.node.expr)
 
 
+def is_listening() -> bool:
+    return _listener.get() is not None
+
+
 def renamed_float(number: SymFloat) -> SymFloat:
     """The same float under a new symbol, in place of its formula."""
     if (listener := _listener.get()) is not None:

@@ -11,6 +11,7 @@ from latebind.lowering import dtypes, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
+from latebind.lowering.rules.checked_numbers import check_converts
 from latebind.lowering.rules.common import check_allocatable
 from latebind.lowering.sizes import SizeLike
 from latebind.lowering.values import Value
@@ -20,7 +21,12 @@ from latebind.lowering.values import Value
 def full(b: Builder, shape: Sequence[SizeLike], fill: Any, *_: Any) -> Value:
     extents = [b.extent(extent) for extent in shape]
     check_allocatable(b, extents, b.dtype)
-    return b.full(extents, b.dtype, fill[()] if isinstance(fill, Value) else fill)
+    if isinstance(fill, Value):
+        return b.full(extents, b.dtype, fill[()])
+    # ATen lets a single half-precision element overflow to infinity.
+    is_half = b.dtype in (torch.float16, torch.bfloat16)
+    check_converts(b, fill, b.dtype, unless=scalar.eq(sizes.product(extents), 1) & is_half)
+    return b.full(extents, b.dtype, fill)
 
 
 lowers("zeros _efficientzerotensor empty.memory_format empty_strided empty_permuted")(
@@ -33,7 +39,13 @@ lowers("new_full")(lambda b, _x, shape, fill, *_: full(b, shape, fill))
 lowers("zeros_like empty_like zero")(lambda b, x, *_: b.full(x.shape, b.dtype, 0))
 lowers("ones_like")(lambda b, x, *_: b.full(x.shape, b.dtype, 1))
 lowers("full_like fill.Scalar fill.Tensor")(lambda b, x, fill, *_: full(b, x.shape, fill))
-lowers("scalar_tensor")(lambda b, fill, *_: full(b, (), fill))
+
+
+@lowers("scalar_tensor")
+def scalar_tensor(b: Builder, fill: Any, *_: Any) -> Value:
+    if isinstance(fill, Expr) and b.dtype.is_floating_point:  # `torch.tensor(v)` is traced so, and never raises.
+        return b.full((), b.dtype, fill)
+    return full(b, (), fill)
 
 
 @lowers("arange.start_step")

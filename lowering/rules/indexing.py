@@ -13,6 +13,7 @@ from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
 from latebind.lowering.expr import Expr, ExprLike
 from latebind.lowering.registry import lowers
+from latebind.lowering.rules.checked_numbers import check_converts
 from latebind.lowering.rules.common import (
     COMBINES,
     at_least_1d,
@@ -20,6 +21,7 @@ from latebind.lowering.rules.common import (
     broadcast_element,
     broadcast_shape,
     broadcast_to,
+    converted,
     flatten,
     replaced,
     reshape,
@@ -109,8 +111,9 @@ def index_put(
 def index_select(b: Builder, x: Value, dim: int, positions: Value) -> Value:
     rows, flat, dim = at_least_1d(b, x), flatten(b, positions), axis(dim, x.rank)
     shape = replaced(rows.shape, dim, flat.numel)
+    error = RuntimeError if dim == 1 else IndexError  # ATen has a kernel of its own for that dimension.
     picked = b.map(
-        shape, x.dtype, lambda i: rows[replaced(i, dim, b.index(flat[i[dim]], rows.shape[dim], False))]
+        shape, x.dtype, lambda i: rows[replaced(i, dim, b.index(flat[i[dim]], rows.shape[dim], False, error))]
     )
     return picked if x.rank else reshape(b, picked, ())
 
@@ -194,8 +197,12 @@ def _scatter_along(
     update: Callable[[Indices], ExprLike],
     reduction: str | None = None,
     include_self: bool = True,
+    rounds_once: bool = False,
 ) -> Value:
-    """Writes `update(i)` at `i`, but for dimension `dim`, where it goes to `position(i, size)`."""
+    """Writes `update(i)` at `i`, but for dimension `dim`, where it goes to `position(i, size)`.
+
+    A half-precision sum or product is rounded at each step, unless it `rounds_once`, at its end.
+    """
     rows, dim = at_least_1d(b, x), axis(dim, x.rank)
 
     def into(base: Value, value: Callable[[Indices], ExprLike], combine: str | None) -> Value:
@@ -204,15 +211,18 @@ def _scatter_along(
         )
 
     combine = COMBINES[reduction] if reduction else None
+    if rounds_once and combine in ("add", "mul") and x.dtype.is_floating_point:
+        rows = converted(b, rows, dtypes.computed(x.dtype))
     if combine and not include_self:
         rows = into(rows, lambda _: dtypes.identity(combine, x.dtype), None)
-    result = into(rows, update, combine)
+    result = converted(b, into(rows, lambda i: scalar.cast(update(i), x.dtype), combine), x.dtype)
     if reduction == "mean":
         summed, counts = result, into(b.full(rows.shape, torch.int64, int(include_self)), lambda _: 1, "add")
         divide = "div" if x.dtype.is_floating_point else "floor_div"
+        counted_in = x.dtype if x.dtype.is_floating_point else dtypes.computed(x.dtype)
 
         def average(i: Indices) -> Expr:
-            return scalar.apply(divide, summed[i], scalar.cast(scalar.maximum(counts[i], 1), summed[i].dtype))
+            return scalar.apply(divide, summed[i], scalar.cast(scalar.maximum(counts[i], 1), counted_in))
 
         result = b.map(rows.shape, x.dtype, average)
     return reshape(b, result, x.shape)
@@ -227,20 +237,23 @@ def scatter(b: Builder, x: Value, dim: int, positions: Value, source: Any, *how:
     if isinstance(source, Value):
         source = at_least_1d(b, source)
         _check_fits(b, at, source, None)
+    else:
+        check_converts(b, source, x.dtype, unless=scalar.eq(at.numel, 0))
 
     def update(i: Indices) -> ExprLike:
         return source[i] if isinstance(source, Value) else source
 
-    return _scatter_along(
-        b, x, dim, at.shape, lambda i, n: b.index(at[i], n, False, RuntimeError), update, *how
-    )
+    def position(i: Indices, extent: Size) -> Expr:
+        return b.index(at[i], extent, False, RuntimeError)
+
+    return _scatter_along(b, x, dim, at.shape, position, update, *how, rounds_once=True)
 
 
 lowers("scatter_add")(lambda *args: scatter(*args, "add"))
 
 
 def _scatter_slices(
-    b: Builder, x: Value, dim: int, positions: Value, source: Value, alpha: Any, *how: Any
+    b: Builder, x: Value, dim: int, positions: Value, source: Value, alpha: Any, *how: Any, as_scatter: bool = False
 ) -> Value:
     flat, source, along = flatten(b, positions), at_least_1d(b, source), axis(dim, x.rank)
     domain = replaced(at_least_1d(b, x).shape, along, flat.numel)
@@ -250,10 +263,21 @@ def _scatter_slices(
     def update(i: Indices) -> Expr:
         return source[i] * scalar.cast(alpha, source[i].dtype)
 
-    return _scatter_along(b, x, dim, domain, lambda i, n: b.index(flat[i[along]], n, False), update, *how)
+    def position(i: Indices, extent: Size) -> Expr:
+        return b.index(flat[i[along]], extent, False, RuntimeError if as_scatter else IndexError)
+
+    return _scatter_along(b, x, dim, domain, position, update, *how, rounds_once=as_scatter)
 
 
-lowers("index_add")(lambda *args: _scatter_slices(*args, "add"))
+@lowers("index_add")
+def index_add(b: Builder, x: Value, dim: int, positions: Value, source: Value, alpha: Any) -> Value:
+    """ATen hands the common case to `scatter_add`, which rounds and raises in its own way."""
+    check_converts(b, alpha, x.dtype)
+    is_at_an_end = x.rank > 1 and axis(dim, x.rank) in (0, x.rank - 1)
+    as_scatter = is_at_an_end and positions.dtype == torch.int64 and alpha == 1
+    return _scatter_slices(b, x, dim, positions, source, alpha, "add", as_scatter=as_scatter)
+
+
 lowers("index_copy")(lambda *args: _scatter_slices(*args, 1))
 lowers("index_reduce")(lambda b, x, dim, at, source, *how: _scatter_slices(b, x, dim, at, source, 1, *how))
 
@@ -262,6 +286,7 @@ lowers("index_reduce")(lambda b, x, dim, at, source, *how: _scatter_slices(b, x,
 def index_fill(b: Builder, x: Value, dim: int, positions: Value, fill: Any) -> Value:
     flat, along = flatten(b, positions), axis(dim, x.rank)
     domain = replaced(at_least_1d(b, x).shape, along, flat.numel)
+    check_converts(b, fill, x.dtype)
     value = fill[()] if isinstance(fill, Value) else fill
     return _scatter_along(b, x, dim, domain, lambda i, n: b.index(flat[i[along]], n), lambda _: value)
 

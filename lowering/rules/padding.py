@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from latebind.lowering import dtypes, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import TRUE, Expr
 from latebind.lowering.registry import lowers
+from latebind.lowering.rules.checked_numbers import check_converts
 from latebind.lowering.rules.common import converted
 from latebind.lowering.sizes import Size, SizeLike
 from latebind.lowering.values import Value
@@ -23,6 +26,8 @@ def _amounts(x: Value, padding: Sequence[SizeLike]) -> list[tuple[Size, SizeLike
 @lowers("constant_pad_nd")
 def constant_pad(b: Builder, x: Value, padding: Sequence[SizeLike], fill: Any) -> Value:
     amounts, shape = _amounts(x, padding), []
+    only_crops = functools.reduce(operator.and_, (scalar.lift(amount) <= 0 for amount in padding), TRUE)
+    check_converts(b, fill, x.dtype, unless=only_crops)
     for extent, left, right in amounts:
         kept = extent + sizes.minimum(left, 0) + sizes.minimum(right, 0)
         b.check(scalar.lift(kept) >= 0, "negative padding removes more than the size {}", extent)

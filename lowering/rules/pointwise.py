@@ -13,6 +13,7 @@ from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
 from latebind.lowering.expr import Const, Expr, ExprLike
 from latebind.lowering.registry import lowers
+from latebind.lowering.rules.checked_numbers import check_converts
 from latebind.lowering.rules.common import broadcast_element, broadcast_shape, broadcast_to
 from latebind.lowering.scalar import apply, eq, maximum, minimum, ne, where
 from latebind.lowering.values import Value
@@ -63,6 +64,22 @@ def promoted_dtype(first: Any, second: Any) -> torch.dtype:
 def pointwise(names: str, formula: Formula) -> None:
     """Registers operators all of whose arguments are operands of `formula`."""
     lowers(names)(lambda b, *operands: elementwise(b, operands, formula))
+
+
+def _checking(names: str, formula: Formula, first: int, widens: bool = False) -> None:
+    """As `pointwise`, where the numbers from position `first` on must fit the result's dtype.
+
+    If it `widens`, half precision takes whatever float32 does.
+    """
+
+    def rule(b: Builder, *operands: Any) -> Value:
+        dtype = dtypes.computed(b.dtype) if widens and b.dtype.is_floating_point else b.dtype
+        for number in operands[first:]:
+            if not isinstance(number, Value):
+                check_converts(b, number, dtype)
+        return elementwise(b, operands, formula)
+
+    lowers(names)(rule)
 
 
 def _function(name: str) -> Formula:
@@ -139,9 +156,9 @@ def _mish_gradient(grad: Expr, x: Expr) -> Expr:
     return grad * (gate + x * apply("sigmoid", x) * (1 - gate * gate))
 
 
-pointwise("add.Tensor add.Scalar", lambda x, y, alpha: x + y * alpha)
-pointwise("sub.Tensor sub.Scalar", lambda x, y, alpha: x - y * alpha)
-pointwise("rsub.Tensor rsub.Scalar", lambda x, y, alpha: y - x * alpha)
+_checking("add.Tensor add.Scalar", lambda x, y, alpha: x + y * alpha, first=2)
+_checking("sub.Tensor sub.Scalar", lambda x, y, alpha: x - y * alpha, first=2)
+_checking("rsub.Tensor rsub.Scalar", lambda x, y, alpha: y - x * alpha, first=2)
 pointwise("mul.Tensor mul.Scalar", _function("mul"))
 pointwise("div.Tensor div.Scalar true_divide.Tensor", _function("div"))
 pointwise("_neg_view", _function("neg"))
@@ -150,15 +167,15 @@ pointwise("abs", lambda x: x if x.dtype == torch.bool else apply("abs", x))
 pointwise("sign sgn", sign)
 pointwise("bitwise_not logical_not", _function("not"))
 pointwise("copysign.Tensor copysign.Scalar", _function("copysign"))
-pointwise("clamp clamp.Tensor hardtanh", _clamp)
-pointwise("clamp_min clamp_min.Tensor", maximum)
-pointwise("clamp_max clamp_max.Tensor", minimum)
+_checking("clamp clamp.Tensor hardtanh", _clamp, first=1)
+_checking("clamp_min clamp_min.Tensor", maximum, first=1)
+_checking("clamp_max clamp_max.Tensor", minimum, first=1)
 pointwise("fmax", lambda x, y: where(ne(x, x), y, where(ne(y, y), x, maximum(x, y))))
 pointwise("fmin", lambda x, y: where(ne(x, x), y, where(ne(y, y), x, minimum(x, y))))
-pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", power)
+pointwise("pow.Tensor_Tensor pow.Scalar", power)
 pointwise("lerp.Scalar lerp.Tensor", _lerp)
-pointwise("addcmul", lambda x, a, c, value: x + value * a * c)
-pointwise("addcdiv", lambda x, a, c, value: x + value * a / c)
+_checking("addcmul", lambda x, a, c, value: x + value * a * c, first=3, widens=True)
+_checking("addcdiv", lambda x, a, c, value: x + value * a / c, first=3, widens=True)
 pointwise("relu", lambda x: maximum(x, 0))
 pointwise("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))
 pointwise("elu", _elu)
@@ -168,13 +185,22 @@ pointwise(
 )
 pointwise("hardsigmoid", lambda x: minimum(maximum(x + 3, 0), 6) / 6)
 pointwise("hardswish", lambda x: x * minimum(maximum(x + 3, 0), 6) / 6)
-pointwise("threshold", lambda x, limit, value: where(x <= limit, value, x))
+_checking("threshold", lambda x, limit, value: where(x <= limit, value, x), first=2)
 pointwise("threshold_backward", lambda grad, x, limit: where(x <= limit, 0, grad))
 pointwise("tanh_backward", lambda grad, y: grad * (1 - y * y))
 pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
 pointwise("silu_backward", _silu_gradient)
 pointwise("mish_backward", _mish_gradient)
 pointwise("angle", lambda x: where(x < 0, math.pi, where(ne(x, x), x, 0)))
+
+
+@lowers("pow.Tensor_Scalar")
+def power_of_number(b: Builder, x: Value, exponent: Any) -> Value:
+    if dtypes.is_integer(b.dtype):
+        is_natural = scalar.cast(exponent, torch.int64) >= 0
+        b.check(is_natural, "Integers to negative integer powers are not allowed.")
+        check_converts(b, exponent, b.dtype)
+    return elementwise(b, [x, exponent], power)
 
 
 @lowers("round.decimals")
@@ -273,6 +299,7 @@ def choose(b: Builder, condition: Value, x: Any, y: Any) -> Value:
 
 @lowers("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(b: Builder, x: Value, mask: Value, fill: Any) -> Value:
+    check_converts(b, fill, x.dtype)
     return choose(b, mask, fill, x)
 
 

@@ -39,8 +39,8 @@ def polynomial_hash(a, b):
 ON_FLOATS = {
     "cancelling": lambda a, b: [(a + b) - b, a - a, a * 0, a * 0.1 * 3, a + 1e16 - 1e16, -a, abs(a), 2 - a],
     "comparing": lambda a, b: [a < b, a <= b, a > 0, a >= 0.0, a == a, a != a, a * a >= 0, abs(a) < INF],
-    "negated": lambda a, b: [not a < b, not a >= 1, torch.sym_not(a == b), a.is_integer()],
-    "extremes": lambda a, b: [min(a, b), max(a, b), max(0.0, a), max(a, 0.0), min(1, max(-1, a))],
+    "negated": lambda a, b: [torch.sym_not(a < b), torch.sym_not(a >= 1), torch.sym_not(a == b), a.is_integer()],
+    "extremes": lambda a, b: [min(a, b), max(a, b), max(0.0, a), max(a, 0.0), min(1.0, max(-1.0, a))],
     "dividing": lambda a, b: [a / b, a * b / b, b / b],
     "flooring": lambda a, b: [a // b, a % b, a // 0.1, a % -0.25, 7 // b, 7 % b],
     "square": lambda a, b: [a**2],
@@ -78,54 +78,46 @@ CASES = {
     "digits": (lambda a, b: [round(a, 1), round(a, 2), round(a, -1), round(a, 0)], DECIMALS),
     "mixed_comparison": (lambda a, b: [a > 2.0**53, a == 2.0**53, a < 2.0**63, 2.0**53 >= a], NEAR_TWO_TO_53),
 }
-# Python has no bound on an integer, so these may raise OverflowError on their way to a result that fits.
-MAY_OVERFLOW = {"hash": lambda a, b: a * a > HIGHEST, "subtract": lambda a, b: b == LOWEST}
+INTERMEDIATE = {
+    "hash": lambda a, b: a * a,
+    "huge_factors": lambda a, b: 2**80,
+    "shift_left": lambda a, b: 1 << b % 70 - 1,
+    "subtract": lambda a, b: -b,
+}
 
 
 def as_model(function):
-    def model(x):
-        return [boxed(number) for number in function(x[0].item(), x[1].item())]
-
-    return model
+    return lambda x: function(x[0].item(), x[1].item())
 
 
-def boxed(number):
-    if isinstance(number, bool):
-        return torch.full((), number, dtype=torch.bool)
-    return torch.full((), number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
-
-
-def outcome(run):
+def outcome(run, *arguments):
     """Numbers as text, which tells -0.0 from 0.0 and makes NaN equal itself; or the exception's type."""
     try:
-        return [repr(x.item() if isinstance(x, torch.Tensor) else x) for x in run()]
+        return [repr(x) for x in run(*arguments)]
     except (ArithmeticError, ValueError) as error:
         kinds = (OverflowError, ZeroDivisionError, ValueError)
         return next(kind for kind in kinds if isinstance(error, kind))
 
 
-def in_python(function, pair):
-    results = function(*pair)
-    if any(isinstance(x, int) and not LOWEST <= x <= HIGHEST for x in results):
-        raise OverflowError
-    return results
+def is_beyond_int64(name, pair):
+    """Python has no bound on an integer, and a compiled program raises OverflowError at its own."""
+    try:
+        numbers = [*CASES[name][0](*pair), INTERMEDIATE.get(name, lambda *_: 0)(*pair)]
+    except (ArithmeticError, ValueError):
+        return False
+    return any(isinstance(x, int) and not LOWEST <= x <= HIGHEST for x in numbers)
 
 
 def tensor_of(pair):
     return torch.tensor(pair, dtype=torch.float64 if isinstance(pair[0], float) else torch.int64)
 
 
-def assert_as_python(name, run, has_big_integers=False):
+def assert_as_python(name, run):
     function, pairs = CASES[name]
     for pair in pairs:
-        expected = outcome(lambda: in_python(function, pair))  # noqa: B023
-        if has_big_integers and expected is OverflowError and isinstance(outcome(lambda: function(*pair)), list):  # noqa: B023
-            with pytest.raises((RuntimeError, OverflowError, ValueError)):  # as eager, when it makes the tensor
-                run(tensor_of(pair))
-            continue
-        actual = outcome(lambda: run(tensor_of(pair)))  # noqa: B023
-        if not (actual is OverflowError and name in MAY_OVERFLOW and MAY_OVERFLOW[name](*pair)):
-            assert actual == expected, pair
+        actual = outcome(run, tensor_of(pair))
+        if actual != OverflowError or not is_beyond_int64(name, pair):
+            assert actual == outcome(function, *pair), pair
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -140,7 +132,7 @@ def test_compiled(name):
 def test_exported(name):
     function, pairs = CASES[name]
     program, file = latebind.export(as_model(function), (tensor_of(pairs[0]),)), io.BytesIO()
-    assert_as_python(name, program.module(), has_big_integers=True)
+    assert_as_python(name, program.module())
     torch.export.save(program, file)
     file.seek(0)
     lowered = lower_graph(flatten_program(torch.export.load(file)).graph)
