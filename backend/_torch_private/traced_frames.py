@@ -75,7 +75,7 @@ def entered_managers() -> Iterator[object]:
 
 
 def _frames() -> Iterator[Any]:
-    frame = InstructionTranslator.current_tx().output.current_tx
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
     while frame is not None:
         yield frame
         frame = frame.parent
