@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from latebind import _progress
+from latebind._export import dropped_state
 from latebind._export.assembly import Convention, held_tensors
+from latebind._export.checking import check_example, compare_with_eager
+from latebind._export.eager import Eager
 from latebind._export.inputs import describe_leaf
-from latebind._export.tracing import trace
+from latebind._export.tracing import exporting, trace
 from latebind._torch_private.programs import specs_by_leaf, tree_flatten_with_path
 
 
@@ -22,11 +26,16 @@ def export(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    *,
+    check: bool = True,
 ) -> ExportedProgram:
     """Exports a model as it is, with its data-dependent sizes and its Python control flow.
 
     The arguments are those of `torch.export.export`. The program gives eager's results for every input
     in the declared ranges, sizes 0 and 1 included. What cannot be captured raises `CaptureError`.
+
+    With `check`, the program and the model are both run on the example, and a difference raises
+    `CaptureError` too. The model, the example and the random generators are left as they were.
     """
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple of the example's arguments, but is a {type(args).__name__}")
@@ -42,9 +51,16 @@ def export(
             paths, specs_by_leaf(signature, in_spec, dynamic_shapes), strict=True
         )
     ]
-    program, answers = trace(model, leaves, held_tensors(model), Convention((args, kwargs), in_spec, names))
-    answers.warn()
-    return program
+    with exporting(model):
+        eager = Eager(model, (args, kwargs))
+        traced = trace(model, leaves, held_tensors(model), Convention((args, kwargs), in_spec, names))
+        check_example(traced, leaves)
+        notices = [*traced.notices, *dropped_state.notices(traced.dropped, eager)]
+        if check:
+            notices += compare_with_eager(traced, leaves, eager)
+    for notice in notices:
+        warnings.warn(f"latebind.export: {notice}", stacklevel=3)
+    return traced.program
 
 
 def _positional_names(

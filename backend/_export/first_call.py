@@ -5,23 +5,22 @@ Computing them in every call would not be what eager does, so the example is tak
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from latebind._export.eager import Eager
 from latebind._export.heap import Heap
 from latebind._export.templates import take_apart
 from latebind._torch_private.fake_tensors import SYMBOLIC
-from latebind._torch_private.symbols import tree_map
 
 _DEEPEST = 4
 
 
 class FirstCall:
-    def __init__(self, model: Callable[..., Any], example: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
-        self._model, self._example = model, example
+    def __init__(self, eager: Eager) -> None:
+        self._eager = eager
         self._was_run = False
         # An object's attributes, the name of one, and its value.
         self._kept: list[tuple[dict[str, Any], str, Any]] = []
@@ -39,27 +38,15 @@ class FirstCall:
         self._wanted = [] if self._was_run else list(_newly_set(heap))
         return bool(self._wanted)
 
-    def run(self, held: list[Tensor]) -> None:
+    def run(self) -> None:
         """If attributes are wanted, calls the model on real tensors, and leaves no sign of that."""
         if not self._wanted:
             return
-        heap, self._was_run = Heap([self._model]), True
-        args, kwargs = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, self._example)
-        with torch.no_grad(), torch.random.fork_rng(devices=_gpus(held)):
-            saved = [(x, x.clone()) for x in held]
-            try:
-                self._model(*args, **kwargs)
-                self._kept = [(attributes, name, attributes[name]) for attributes, name in self._wanted]
-            finally:
-                heap.restore()
-                for tensor, before in saved:
-                    if not torch.equal(tensor, before):
-                        tensor.copy_(before)
+        self._was_run = True
+        with self._eager.undone() as run:
+            run.call()
+            self._kept = [(attributes, name, attributes[name]) for attributes, name in self._wanted]
         self._wanted = []
-
-
-def _gpus(tensors: list[Tensor]) -> set[torch.device]:
-    return {x.device for x in tensors if x.is_cuda}
 
 
 def _newly_set(heap: Heap) -> Iterator[tuple[dict[str, Any], str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import operator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from latebind._export.inputs import DIM_NAMES
 from latebind._export.relabelling import Relabelling
 from latebind._torch_private.fake_tensors import symbols_in
 from latebind._torch_private.programs import TreeSpec, size_ranges
+from latebind._torch_private.storage import is_zero_tensor
 
 aten = torch.ops.aten
 Part = Literal["tensor", "values", "offsets", "lengths", "integer", "constant"]
@@ -44,6 +46,7 @@ class UserInput:
     shape: tuple[int | Dimension, ...] = ()
     value: Any = None  # what a "constant" must equal; the Dimension of an "integer"
     mutated: bool = False
+    not_contiguous: str | None = None  # the error for an argument that is not, if the results depend on that
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
     module = _copy(program.graph_module, labels)
     graph = module.graph
     mutated = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    contiguous = _take_out_memory_checks(graph)
     tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
     inputs: list[UserInput | Weight | State] = []
     jagged_inputs, leaf = {}, 0
@@ -110,7 +114,7 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
         if spec.kind is not InputKind.USER_INPUT:
             if node.users:
                 kind = State if node in mutated else Weight
-                inputs.append(kind(str(spec.target), tensors[spec.target].detach().contiguous()))
+                inputs.append(kind(str(spec.target), _plain(tensors[spec.target])))
             else:
                 graph.erase_node(node)
             continue
@@ -121,7 +125,8 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
             graph.erase_node(split)
             graph.erase_node(node)
         else:
-            inputs.append(_describe(node, node.name, leaf, "tensor", node in mutated))
+            described = _describe(node, node.name, leaf, "tensor", node in mutated)
+            inputs.append(dataclasses.replace(described, not_contiguous=contiguous.get(node)))
         leaf += 1
     jagged_outputs = _return_parts(graph)
     module.recompile()
@@ -132,6 +137,23 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
     return FlatProgram(
         module, inputs, ranges, in_spec, out_spec, jagged_inputs, jagged_outputs, _dim_names(graph)
     )
+
+
+def _take_out_memory_checks(graph: fx.Graph) -> dict[Any, Any]:
+    """Only the graph's caller sees the arguments' memory. Returns the error for each that must be contiguous."""
+    contiguous = graph.find_nodes(op="call_function", target=operators.REQUIRE_CONTIGUOUS)
+    messages = {node.args[0]: node.args[1] for node in contiguous}
+    for node in (*contiguous, *graph.find_nodes(op="call_function", target=operators.REQUIRE_DISJOINT)):
+        graph.erase_node(node)
+    return messages
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """With its values in contiguous memory, and not behind a flag."""
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    if is_zero_tensor(plain):
+        return torch.zeros(plain.shape, dtype=plain.dtype, device=plain.device)
+    return plain.contiguous()
 
 
 def _dim_names(graph: fx.Graph) -> dict[str, str]:

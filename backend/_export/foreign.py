@@ -73,7 +73,7 @@ def export_again(program: ExportedProgram) -> ExportedProgram:
             target.copy_(value)
         return out_spec.unflatten(returned)
 
-    return trace(run, leaves, list(held.values()), Convention(example, in_spec, names))[0]
+    return trace(run, leaves, list(held.values()), Convention(example, in_spec, names)).program
 
 
 def _leaf(node: fx.Node, ranges: Mapping[str, tuple[int, int | None]]) -> Leaf:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from latebind._export import arithmetic
+from latebind._export.admission import objection
 from latebind._export.operators import JAGGED_PARTS, REQUIRE
 from latebind._export.recorder import Recorder
 from latebind._torch_private.fake_tensors import formula
@@ -44,6 +45,8 @@ def describe_leaf(name: str, example: Any, spec: Any) -> Leaf:
         return Leaf(name, example, [])
     if not isinstance(example, Tensor):
         return Leaf(name, example, [declared_size(spec)] if type(example) is int else [])
+    if (found := objection(example)) is not None:
+        raise CaptureError(f"cannot export a model whose argument `{name}` is {found[0]}.", advice=found[1])
     by_dim = spec if isinstance(spec, dict) else dict(enumerate(spec or ()))
     if any(dim not in range(-example.dim(), example.dim()) for dim in by_dim):
         raise ValueError(f"dynamic_shapes gives {spec} for `{name}`, which has {example.dim()} dimensions")
@@ -65,14 +68,14 @@ class Inputs:
         example = leaf.example
         if is_jagged(example):
             return self._jagged(leaf.name, example)
-        if isinstance(example, Tensor) and example.layout == torch.strided and not example.is_nested:
+        if isinstance(example, Tensor):
             pairs = enumerate(zip(example.shape, leaf.sizes, strict=True))
             shape = [self._size(*pair, f"{leaf.name}.shape[{dim}]") for dim, pair in pairs]
             value: Any = self.world.tensor(shape, example.dtype, example.device)
         elif isinstance(example, bool | int | float | str | None):
             value = self._size(example, leaf.sizes[0], leaf.name) if leaf.sizes else example
         else:
-            kind = f"{example.layout} tensor" if isinstance(example, Tensor) else type(example).__name__
+            kind = type(example).__name__
             advice = "Pass dense or jagged tensors, numbers, strings and None, in tuples, lists or dicts."
             raise CaptureError(
                 f"cannot export a model whose argument `{leaf.name}` is a {kind}.", advice=advice

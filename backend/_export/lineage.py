@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from latebind._export.cleanup import FIRST_OPERAND, subgraphs
-from latebind._export.operators import BRANCH
+from latebind._export.operators import BRANCH, READ_CLOCK
+from latebind._export.unpredictable import is_source
 
 
 def is_kept_or_rebuilt(node: fx.Node, old: fx.Node, inputs: Collection[fx.Node]) -> bool:
@@ -42,3 +43,17 @@ def _sides(node: Any, operands: dict[fx.Node, fx.Node]) -> list[fx.Node] | None:
     for graph in graphs:
         operands.update(zip(graph.find_nodes(op="placeholder"), branch.args[FIRST_OPERAND:], strict=True))
     return [graph.output_node().args[0][position] for graph in graphs]
+
+
+def is_same_in_every_call(node: fx.Node, variable: Collection[fx.Node]) -> bool:
+    """Whether it is computed from none of the `variable` inputs, and from no clock or generator."""
+    pending, seen = [node], set()
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if node in variable or is_draw or node.target is READ_CLOCK or is_source(node):
+            return False
+        pending += [*node.all_input_nodes, *(inner for graph in subgraphs(node) for inner in graph.nodes)]
+    return True

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from latebind._capture.table import forms_of
-from latebind._export import custom_operators, structured
+from latebind._export import custom_operators, structured, unpredictable
 from latebind._export.answers import Answers
-from latebind._export.interruptions import Refusal
+from latebind._export.interruptions import Refusal, current_location
 from latebind._export.lists import GrowingList
 from latebind._torch_private import builtins, schemas
 from latebind._torch_private.fake_tensors import SYMBOLIC
+from latebind._torch_private.jagged import is_jagged
 from latebind._torch_private.region_operator import is_region_operator
 from latebind._torch_private.symbols import UnansweredQuestion, require, tree_leaves, tree_map
 
@@ -36,6 +37,11 @@ _TAKE_SIZES: dict[Any, int] = {
     },
 }
 
+# Functions that return a view for some strides, and a copy for others.
+_RESHAPES = (torch.flatten, torch.ravel, torch.reshape, Tensor.flatten, Tensor.ravel, Tensor.reshape, Tensor.reshape_as)
+_READ_STRIDES = (torch.as_strided, Tensor.as_strided, Tensor.as_strided_)
+_SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
+
 
 class ExportMode(TorchFunctionMode):
     def __init__(self, answers: Answers) -> None:
@@ -49,6 +55,9 @@ class ExportMode(TorchFunctionMode):
             self._with_fakes(args),
             {name: self._with_fakes(x) for name, x in (kwargs or {}).items()},
         )
+        unpredictable.refuse_if_among([*args, *kwargs.values()])
+        if kwargs.get("generator") is torch.default_generator:
+            kwargs["generator"] = None
         with self:
             if (result := self._trace_ourselves(func, args, kwargs)) is not NotImplemented:
                 return result
@@ -56,11 +65,28 @@ class ExportMode(TorchFunctionMode):
         with self._inside_pytorch():
             while True:
                 try:
-                    return _call(func, args, kwargs)
+                    return self._note_strides(func, args, kwargs, _call(func, args, kwargs))
                 except UnansweredQuestion as error:  # from a shape function, which gets no answers
                     if error.cond in answered or self.answers.answer(error.cond) is None:
                         raise self.answers.refusal(error.cond) from None
                     answered.add(error.cond)
+
+    def _note_strides(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
+        lays_out = func is Tensor.contiguous or (
+            func is Tensor.to and kwargs.get("memory_format", torch.preserve_format) != torch.preserve_format
+        )
+        if not (lays_out or func in _RESHAPES or func in _READ_STRIDES):
+            return result
+        recorder, source = self.recorder, args[0] if args else kwargs["input"]
+        if is_jagged(source) or not (inputs := recorder.strides.deciding(recorder.view_of(source))):
+            return result
+        if func in _READ_STRIDES:
+            recorder.strides.need(inputs, current_location())
+        elif source.dtype == result.dtype and (lays_out or source.dim() > 1):
+            result = recorder.twin(result)
+            recorder.strides.add_call(recorder.view_of(source), recorder.view_of(result))
+            recorder.view_of(result).is_made_contiguous = func is Tensor.contiguous
+        return result
 
     def _with_fakes(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -91,6 +117,8 @@ class ExportMode(TorchFunctionMode):
             return custom_operators.trace_through(self.answers.inputs, func, args, kwargs)
         if any(isinstance(x, GrowingList) for x in (*args, *kwargs.values())):
             return _with_growing_list(func, *args, **kwargs)
+        if func == _SET_DATA:
+            return self.recorder.rebind(*args)
         if func is Tensor.__format__ and _is_integer(args[0]):  # The string may be a key.
             self.answers.convert_caller()
         if func in (torch.equal, Tensor.equal):

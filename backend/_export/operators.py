@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import time
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from latebind._capture.operators import (  # noqa: F401 (registers them)
     segment_products,
     segments,
 )
+from latebind._export.overlap import overlap
 from latebind._torch_private.jagged import Jagged, jagged_values
 from latebind._torch_private.region_operator import RegionOperator
+from latebind._torch_private.storage import has_data
 
 
 def _branch(condition: bool, then: Any, otherwise: Any, *operands: Any) -> tuple[Tensor, ...]:
@@ -57,6 +60,21 @@ def _require(condition: bool, message: str) -> None:
         raise _error_type(message.partition(":")[0])(message)
 
 
+def _require_contiguous(tensor: Tensor, message: str) -> None:
+    if has_data(tensor) and not tensor.is_contiguous():
+        raise RuntimeError(message)
+
+
+def _require_disjoint(tensor: Tensor, others: list[Tensor], message: str) -> None:
+    if any(overlap(tensor, other) for other in others):
+        raise RuntimeError(message)
+
+
+def _read_clock(monotonic: bool) -> Tensor:
+    """In nanoseconds."""
+    return torch.tensor(time.monotonic_ns() if monotonic else time.time_ns(), device="cpu")
+
+
 @functools.cache
 def _error_type(name: str) -> type[Exception]:
     """A RuntimeError that is also the built-in exception which the model raised."""
@@ -76,12 +94,25 @@ _library.define(
     " SymInt? longest) -> Tensor"
 )
 _library.define("require(SymBool condition, str message) -> ()")
+_library.define("require_contiguous(Tensor tensor, str message) -> ()")
+_library.define("require_disjoint(Tensor tensor, Tensor[] others, str message) -> ()")
+_library.define("read_clock(bool monotonic) -> Tensor")
+_library.impl("require_contiguous", _require_contiguous, "CompositeImplicitAutograd")
+_library.impl("require_disjoint", _require_disjoint, "CompositeImplicitAutograd")
+_library.impl("read_clock", _read_clock, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "latebind::read_clock", lambda monotonic: torch.empty((), dtype=torch.int64, device="cpu"), lib=_library
+)
 _library.impl("require", _require, "CompositeExplicitAutograd")
 for _key in ("CompositeImplicitAutograd", "CompositeImplicitAutogradNestedTensor"):
     _library.impl("jagged_parts", _jagged_parts, _key)
 _library.impl("jagged", _jagged, "CompositeImplicitAutograd")
 
 REQUIRE = torch.ops.latebind.require.default
-torch.fx.node.has_side_effect(REQUIRE)
+REQUIRE_CONTIGUOUS = torch.ops.latebind.require_contiguous.default
+REQUIRE_DISJOINT = torch.ops.latebind.require_disjoint.default
+for _check in (REQUIRE, REQUIRE_CONTIGUOUS, REQUIRE_DISJOINT):
+    torch.fx.node.has_side_effect(_check)
+READ_CLOCK = torch.ops.latebind.read_clock.default
 JAGGED_PARTS = torch.ops.latebind.jagged_parts.default
 JAGGED = torch.ops.latebind.jagged.default

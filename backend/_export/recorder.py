@@ -12,15 +12,19 @@ from torch import Tensor, fx
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind._capture.decompositions import decomposition_table
+from latebind._export.admission import objection
 from latebind._export.graphs import Graphs, Region
-from latebind._export.interruptions import Refusal
+from latebind._export.interruptions import Refusal, current_location
 from latebind._export.memory import Memories, Memory, View
 from latebind._export.operators import REQUIRE
-from latebind._torch_private import fake_tensors, schemas
+from latebind._export.seeding import Seeds
+from latebind._export.strides import Strides
+from latebind._torch_private import fake_tensors, schemas, storage
 from latebind._torch_private.fake_tensors import SYMBOLIC, FakeTensor, FakeWorld, TorchDispatchMode, formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.schemas import OpOverload
 from latebind._torch_private.symbols import known, tree_leaves, tree_map
+from latebind.lowering.errors import Location
 from latebind.lowering.registry import native_operators
 
 aten = torch.ops.aten
@@ -28,6 +32,11 @@ aten = torch.ops.aten
 _RECORDED_AS = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default)
 
 active: ContextVar[Recorder] = ContextVar("latebind_recorder")
+
+
+def is_alike(old: Tensor, new: Any) -> bool:
+    is_same_kind = isinstance(new, Tensor) and (new.dtype, new.dim()) == (old.dtype, old.dim())
+    return is_same_kind and all(known(a == b) for a, b in zip(new.shape, old.shape, strict=True))
 
 
 class Recorder(TorchDispatchMode):
@@ -38,6 +47,8 @@ class Recorder(TorchDispatchMode):
         self.world = FakeWorld()
         self.graphs = Graphs(self.world)
         self.memories = Memories(self.graphs)
+        self.strides = Strides()
+        self.seeds = Seeds()
         self.native = native_operators()
         self._decompositions = decomposition_table(self.native)
         # Both are keyed by identity, and keep their key's tensor alive.
@@ -46,6 +57,10 @@ class Recorder(TorchDispatchMode):
         # The real tensors that the model holds, by placeholder.
         self.held: dict[fx.Node, Tensor] = {}
         self.inputs: dict[fx.Node, Memory] = {}
+        # For an input whose `.data` was assigned: its memory before that, by its fake tensor's identity.
+        self.rebound: dict[int, tuple[Memory, Tensor]] = {}
+        # Each real tensor made from a NumPy array, a copy of it from that moment, its memory and its line.
+        self.from_arrays: list[tuple[Tensor, Tensor, Memory, Location | None]] = []
 
     # Tensors and their nodes
 
@@ -57,21 +72,57 @@ class Recorder(TorchDispatchMode):
 
     def track_input(self, tensor: Tensor, node: fx.Node) -> Tensor:
         self.inputs[node] = self.view_of(self.track(tensor, node, self.graphs.root)).memory
+        is_contiguous = self.held[node].is_contiguous() if node in self.held else tensor.dim() == 0
+        self.strides.add_input(node, self.inputs[node], is_contiguous)
         return tensor
 
-    def fake(self, tensor: Any) -> Any:
+    def fake(self, tensor: Any, name: str | None = None) -> Any:
         """The stand-in for a real tensor, which becomes an input of the program when first met."""
         if not isinstance(tensor, Tensor) or isinstance(tensor, FakeTensor) or is_jagged(tensor):
             return tensor
         if id(tensor) not in self._fakes:
             with self.world.unrecorded():
-                if tensor.layout != torch.strided:
-                    raise Refusal(f"cannot export a {tensor.layout} tensor.", "Use a dense one.")
+                if (found := objection(tensor)) is not None:
+                    what = f"a model whose `{name}` is {found[0]}" if name else found[0]
+                    raise Refusal(f"cannot export {what}.", found[1])
                 fake = self.world.tensor(tensor.shape, tensor.dtype, tensor.device)
-            node = self.graphs.root.placeholder("held", fake)
-            self.held[node] = tensor
-            self._fakes[id(tensor)] = tensor, self.track_input(fake, node)
+                node = self.graphs.root.placeholder("held", fake)
+                self.held[node] = tensor
+                self.stand_in_for(tensor, self.track_input(fake, node))
         return self._fakes[id(tensor)][1]
+
+    def stand_in_for(self, real: Tensor, fake: Tensor) -> None:
+        self._fakes[id(real)] = real, fake
+
+    def pick(self, vector: Tensor, positions: Tensor) -> Tensor:
+        """`vector[positions]`, as a view."""
+        parent, like = self.view_of(vector), self.world.tensor(positions.shape, vector.dtype, vector.device)
+        view = View(parent.memory, self.graphs.region, like, parent, aten.index.Tensor, ([self.node_of(positions)],))
+        self._views[id(like)] = like, view
+        return like
+
+    def twin(self, tensor: Tensor) -> Tensor:
+        """Another tensor for the same elements, with a `View` of its own."""
+        twin = aten.alias.default(tensor)
+        self._views[id(twin)] = twin, copy.copy(self.view_of(tensor))
+        return twin
+
+    def rebind(self, tensor: Tensor, value: Tensor) -> None:
+        """`tensor.data = value`: the tensor leaves its memory, which its views keep, for that of the value."""
+        old, new = self.view_of(tensor), self.view_of(value)
+        if new is old:  # as after `tensor.data += 1`
+            return
+        advice = "Write `tensor.copy_(value)`, or assign the new tensor to the variable or attribute."
+        if self.graphs.region.parent is not None:
+            raise Refusal("cannot export an assignment to `.data` in a branch or a loop on data.", advice)
+        if not is_alike(tensor, value):
+            raise Refusal("cannot export an assignment to `.data` that changes a shape or a dtype.", advice)
+        if any(old.memory is memory and old.like is tensor for memory in self.inputs.values()) and not old.parent:
+            self.rebound.setdefault(id(tensor), (old.memory, tensor))
+        elif id(tensor) not in self.rebound and any(fake is tensor for _, fake in self._fakes.values()):
+            raise Refusal("cannot export an assignment to `.data` of a tensor that shares memory.", advice)
+        self._views[id(tensor)] = tensor, new
+        fake_tensors.forget_value(tensor)
 
     def has_met(self, tensor: Tensor) -> bool:
         return id(tensor) in self._fakes
@@ -86,7 +137,11 @@ class Recorder(TorchDispatchMode):
         return self._views[id(fake)][1]
 
     def node_of(self, tensor: Any) -> Any:
-        return self.memories.read(self.view_of(tensor)) if isinstance(tensor, Tensor) else tensor
+        if not isinstance(tensor, Tensor):
+            return tensor
+        view = self.view_of(tensor)
+        self.strides.read(view.memory, view.made_by)
+        return self.memories.read(view)
 
     def is_in_scope(self, value: Any) -> bool:
         """Whether a tensor or a number exists in the current region."""
@@ -105,9 +160,7 @@ class Recorder(TorchDispatchMode):
         if op.namespace == "prim" or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
-            literal = op(*args)  # which remembers a small tensor's value
-            node = self.graphs.call(aten.clone.default, [self.node_of(args[0])], literal)
-            return self.track(literal, node)
+            return self._literal(args[0])
         if op in (aten._assert_scalar.default, REQUIRE):
             self.graphs.region.facts.append(formula(args[0]))
             return self.graphs.require(formula(args[0]), args[1])
@@ -133,6 +186,17 @@ class Recorder(TorchDispatchMode):
                 return result if op.is_view else tree_map(self._in_own_memory, result)
         return self._record(op, args, kwargs)
 
+    def _literal(self, real: Tensor) -> Tensor:
+        with storage.real_tensors():
+            # The memory of `torch.from_numpy` is the array's, which the model may go on to change.
+            constant = real if real.untyped_storage().resizable() else real.clone()
+        literal = aten.lift_fresh.default(constant)  # which remembers a small tensor's value
+        self.track(literal, self.graphs.call(aten.clone.default, [self.node_of(constant)], literal))
+        self.strides.add_result(self.view_of(literal), [self.view_of(constant)])
+        if constant is not real:
+            self.from_arrays.append((real, constant, self.view_of(literal).memory, current_location()))
+        return literal
+
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
@@ -153,10 +217,14 @@ class Recorder(TorchDispatchMode):
         """A decomposition may return an operand or a view of one, where its operator makes a copy."""
         if not isinstance(result, Tensor):
             return result
-        return self.track(aten.alias.default(result), self.node_of(result))
+        own = self.track(aten.alias.default(result), self.node_of(result))
+        self.strides.add_result(self.view_of(own), [self.view_of(result)])
+        return own
 
     def _record(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         nodes, named_nodes = tree_map(self.node_of, (tuple(args), kwargs))
+        if torch.Tag.nondeterministic_seeded in op.tags and schemas.may_draw(op, args, kwargs):
+            self.seeds.draw(schemas.by_name(op, args, kwargs).get("generator"))
         result = op(*args, **kwargs)
         leaves = tree_leaves(result)
         if not (schemas.returns_nothing(op) or not all(map(self._is_known_number, leaves))):
@@ -175,9 +243,11 @@ class Recorder(TorchDispatchMode):
                 parent = self.view_of(args[0])
                 view = View(parent.memory, self.graphs.region, value, parent, target, nodes[1:], named_nodes)
                 view.index, view.taken = index if is_sequence else None, (part, parent.memory.contents)
+                view.made_by = parent.made_by
                 self._views[id(value)] = value, view
             elif isinstance(value, Tensor):
-                self.track(value, part)
+                operands = (self.view_of(x) for x in tree_leaves(args) if isinstance(x, Tensor))
+                self.strides.add_result(self.view_of(self.track(value, part)), operands, op, kwargs)
         return result
 
     def _is_known_number(self, value: Any) -> bool:
@@ -214,6 +284,7 @@ class Recorder(TorchDispatchMode):
         for a, b in zip(target.shape, new.shape, strict=True):
             torch._check(a == b)
         self.memories.write(self.view_of(target), self.node_of(new))
+        self.strides.write(self.view_of(target))
 
     def _change_layout(self, op: OpOverload, pure: OpOverload, args: Sequence[Any], kwargs: Any) -> Tensor:
         """For `unsqueeze_` and the like: the tensor becomes a view of what it was."""

@@ -8,18 +8,22 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from latebind._capture import hooks
 from latebind._capture.mode import FormMode
 from latebind._capture.table import REPLACEMENTS
-from latebind._export import interruptions, outputs, structured
+from latebind._export import ambient, dropped_state, interruptions, outputs, sharing, structured, unpredictable
 from latebind._export.answers import Answers
 from latebind._export.assembly import Convention, Held, assemble
+from latebind._export.assignments import assignments
 from latebind._export.conversion import Conversions
+from latebind._export.eager import Eager
 from latebind._export.first_call import FirstCall
 from latebind._export.heap import Heap
 from latebind._export.inputs import Inputs, Leaf
@@ -33,6 +37,7 @@ from latebind._export.interruptions import (
 )
 from latebind._export.mode import ExportMode
 from latebind._export.raising import is_deliberate
+from latebind._export.readings import Readings, SimulatedClock
 from latebind._export.recorder import Recorder, active
 from latebind._export.redirection import redirected
 from latebind._torch_private.size_listener import listening
@@ -40,6 +45,8 @@ from latebind.lowering.errors import CaptureError, Location
 
 # Converted functions are swapped in for the whole process.
 _LOCK = threading.RLock()
+# Offsets and steps in nanoseconds: the real time, a future that races, and the past.
+_SIMULATED_CLOCKS = ((0, 0), (31_415_926_535_897_932, 27_182_818_284_590_451), (-161_803_398_874_989_485, 1))
 
 
 class _Incomplete(Exception):
@@ -47,29 +54,157 @@ class _Incomplete(Exception):
         self.requests = requests
 
 
+@dataclass(frozen=True)
+class Traced:
+    program: ExportedProgram
+    location: Location | None  # the model's
+    notices: list[str]
+    dropped: list[dropped_state.Change]
+    state: dict[str, sharing.Kept]  # by placeholder
+    held: list[Tensor]  # all the real tensors that the model used
+
+
+@contextlib.contextmanager
+def exporting(model: Callable[..., Any]) -> Iterator[None]:
+    """Around all the traces and eager calls of a model that is written in Python."""
+    with _LOCK, ambient.intercepted(Heap([model]).reached.values()):
+        yield
+
+
 def trace(
     model: Callable[..., Any], leaves: Sequence[Leaf], held: Sequence[Held], convention: Convention
-) -> tuple[ExportedProgram, Answers]:
+) -> Traced:
     hooks.install()
-    conversions, first_call = Conversions(), FirstCall(model, convention.example)
-    replacements = {**REPLACEMENTS, torch.cond: structured.cond, torch.while_loop: structured.while_loop}
-    with _LOCK, redirected(replacements):
+    readings = Readings()
+    try:
+        with _LOCK:
+            traced = _Tracer(model, leaves, held, convention, readings).trace()
+    except CaptureError:
+        if not readings.has_read_clock:
+            raise
+        # Perhaps the time is only shown or logged, by code that needs a plain number.
+        with _LOCK, contextlib.suppress(CaptureError):
+            clocks = (Readings(SimulatedClock(*each)) for each in _SIMULATED_CLOCKS)
+            first, *others = (_Tracer(model, leaves, held, convention, each).trace() for each in clocks)
+            if all(_is_same(first.program, other.program) for other in others):
+                return first
+        raise
+    return traced
+
+
+def _is_same(first: ExportedProgram, second: ExportedProgram) -> bool:
+    def code(program: ExportedProgram) -> list[str]:
+        return [each.code for each in program.graph_module.modules() if isinstance(each, fx.GraphModule)]
+
+    constants: Any = zip(first.constants.values(), second.constants.values(), strict=True)
+    return code(first) == code(second) and all(a is b or torch.equal(a, b) for a, b in constants)
+
+
+class _Tracer:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        leaves: Sequence[Leaf],
+        held: Sequence[Held],
+        convention: Convention,
+        readings: Readings,
+    ) -> None:
+        self._model, self._leaves, self._held, self._convention = model, leaves, held, convention
+        self._location = _location_of(model)
+        self._eager = Eager(model, convention.example)
+        # What one attempt leaves for the next.
+        self._conversions = Conversions()
+        self._first_call = FirstCall(self._eager)
+        self._sharing = sharing.Sharing(self._location)
+        self._readings = readings
+
+    def trace(self) -> Traced:
+        try:
+            return self._attempt_until_complete()
+        except Refusal as refusal:
+            raise refusal.error from refusal.__cause__
+        except CaptureError:
+            raise
+        except Exception as error:
+            if is_deliberate(error) and self._eager.may_raise(type(error)):
+                raise
+            raise self._failure(error) from error
+
+    def _attempt_until_complete(self) -> Traced:
+        conversions = self._conversions
+        replacements = {**REPLACEMENTS, torch.cond: structured.cond, torch.while_loop: structured.while_loop}
         while True:
-            first_call.run([each.tensor for each in held])
+            self._first_call.run()
             try:
-                with conversions.installed():
-                    answers, out_spec = _attempt(
-                        model, leaves, held, convention, first_call, conversions.keeps_apart
-                    )
+                with redirected(replacements), conversions.installed(), self._sharing.separated():
+                    return self._attempt()
             except _Incomplete as incomplete:
                 conversions.add(incomplete.requests)
-            except Refusal as refusal:
-                if conversions.keeps_apart or not isinstance(refusal, Disagreement):
-                    raise refusal.error from refusal.__cause__
+            except Disagreement:
+                if conversions.keeps_apart:
+                    raise
                 conversions.keep_apart()
-            else:
-                break
-    return assemble(answers.inputs, held, convention, out_spec), answers
+
+    def _attempt(self) -> Traced:
+        recorder, heap = Recorder(self._conversions.keeps_apart), Heap([self._model])
+        inputs, raised = Inputs(recorder), list[Interruption]()
+        answers = Answers(inputs)
+        with contextlib.ExitStack() as stack:
+            stack.callback(heap.restore)
+            self._first_call.preset()
+            for context in (
+                _setting(active, recorder),
+                _setting(interruptions.raised, raised),
+                _setting(interruptions.entry_frame, sys._getframe()),
+                recorder.seeds.watched(),
+                recorder.world.entered(),
+                listening(answers),
+                recorder,
+            ):
+                stack.enter_context(context)
+            args, kwargs = self._convention.in_spec.unflatten([inputs.add(leaf) for leaf in self._leaves])
+            inputs.check_declarations()
+            self._sharing.make_views(recorder)
+            for each in self._held:
+                recorder.fake(each.tensor, each.name)
+            watched = dropped_state.Watch(heap, self._convention.argument_names, [*args, *kwargs.values()])
+            shares_more = False
+            try:
+                with FormMode(), ExportMode(answers):
+                    with self._readings.traced():
+                        result = self._model(*args, **kwargs)
+                    recorder.seeds.refuse_if_set(self._location)
+                    assigned = list(assignments(recorder, heap, self._location))
+                    dropped = watched.changes(recorder, assigned)
+                    shares_more = self._sharing.review(recorder, heap, assigned)
+                    new_values = {each.memory: each.new for each in assigned}
+                    out_spec = outputs.finish(recorder, result, new_values, self._location)
+            except Interruption as interruption:
+                raised.append(interruption)
+            except Exception:
+                if not (raised or answers.requests):
+                    raise
+            # `raised` forgets when a refusal is dismissed, but a guessed answer spoils the trace all the same.
+            requests = [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
+            if any([self._first_call.review(heap), self._readings.review(), shares_more, requests]):
+                raise _Incomplete(requests)
+            if raised:
+                raise raised[-1]
+            notices = list(answers.notices)
+            if recorder.seeds.were_set():
+                notices.append("the model seeds PyTorch's generator, but the exported program does not")
+        sharing.require_at_run_time(inputs, self._held)
+        program = assemble(inputs, self._held, self._convention, out_spec)
+        unpredictable.refuse_if_used(program.graph_module)
+        state = sharing.kept_tensors(recorder, heap, assigned, self._held)
+        return Traced(program, self._location, notices, dropped, state, list(recorder.held.values()))
+
+    def _failure(self, error: Exception) -> CaptureError:
+        problem = f"cannot trace this line, which fails with {type(error).__name__}: {error}"
+        advice = "Export runs the model on tensors that have no data, so only PyTorch's operators can use them."
+        if (origin := self._readings.last_opaque) is not None:
+            advice += f"\nNor can it follow `{origin.call}` ({origin.location}). {origin.advice}"
+        return CaptureError(problem, origin_of(error) or self._location, advice)
 
 
 @contextlib.contextmanager
@@ -79,64 +214,6 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
-
-
-def _attempt(
-    model: Callable[..., Any],
-    leaves: Sequence[Leaf],
-    held: Sequence[Held],
-    convention: Convention,
-    first_call: FirstCall,
-    keeps_apart: bool,
-) -> tuple[Answers, Any]:
-    recorder, heap, raised = Recorder(keeps_apart), Heap([model]), list[Interruption]()
-    inputs = Inputs(recorder)
-    answers = Answers(inputs)
-    with contextlib.ExitStack() as stack:
-        stack.callback(heap.restore)
-        first_call.preset()
-        for context in (
-            _setting(active, recorder),
-            _setting(interruptions.raised, raised),
-            _setting(interruptions.entry_frame, sys._getframe()),
-            recorder.world.entered(),
-            listening(answers),
-            recorder,
-        ):
-            stack.enter_context(context)
-        args, kwargs = convention.in_spec.unflatten([inputs.add(leaf) for leaf in leaves])
-        inputs.check_declarations()
-        for each in held:
-            recorder.fake(each.tensor)
-        try:
-            with FormMode(), ExportMode(answers):
-                result = model(*args, **kwargs)
-                forgotten = outputs.forgotten_attributes(recorder, heap)
-                out_spec = outputs.finish(recorder, result, heap, _location_of(model))
-            for name in forgotten:
-                answers.notices[
-                    f"the model changes `{name}`, but each exported call starts from its present value"
-                ] = None
-        except Interruption as interruption:
-            raised.append(interruption)
-        except Exception as error:
-            if not (raised or answers.requests):
-                if is_deliberate(error):
-                    raise
-                raise _failure(error) from error
-        # `raised` forgets when a refusal is dismissed, but a guessed answer spoils the trace all the same.
-        requests = [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
-        if first_call.review(heap) or requests:
-            raise _Incomplete(requests)
-        if raised:
-            raise raised[-1]
-    return answers, out_spec
-
-
-def _failure(error: Exception) -> Exception:
-    problem = f"cannot trace this line, which fails with {type(error).__name__}: {error}"
-    advice = "Export runs the model on tensors that have no data, so only PyTorch's operators can use them."
-    return CaptureError(problem, origin_of(error), advice)
 
 
 def _location_of(model: Any) -> Location | None:

@@ -121,6 +121,10 @@ class FakeWorld:
     def bounds(self, symbol: sympy.Symbol) -> Any:
         return self.shape_env.var_to_range[symbol]
 
+    def bound(self, symbol: sympy.Symbol, low: float, high: float) -> None:
+        """For a float that is never NaN. Both ends are included."""
+        self.shape_env.var_to_range[symbol] = ValueRanges(sympy.Float(low), sympy.Float(high))
+
     def adopt(self, symbol: sympy.Symbol, bounds: Any = None) -> None:
         unknown = ValueRanges.unknown_int() if symbol.is_integer else ValueRanges.unknown()
         self.shape_env.var_to_range[symbol] = bounds or unknown

@@ -32,6 +32,14 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     return {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
 
 
+def may_draw(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """For an operator that is tagged as random. Attention and recurrent layers draw only for dropout."""
+    given = {each.name: each.default_value for each in op._schema.arguments} | by_name(op, args, kwargs)
+    is_off = given.get("train") is False or given.get("training") is False
+    rate = given.get("dropout_p", given.get("dropout"))
+    return not (is_off or (isinstance(rate, int | float) and rate == 0))
+
+
 def written_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if _is_written(argument)]
 

@@ -1,0 +1,13 @@
+"""Reads the system's clocks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from latebind.codegen.cpp.routines.registry import Host, routine
+from latebind.lowering import ir
+
+
+@routine("clock.h")
+def read_clock(host: Host, op: ir.Call, monotonic: bool) -> Any:
+    return op.routine, [host.pointer(op.result), host.number(monotonic)]
