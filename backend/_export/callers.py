@@ -11,6 +11,7 @@ import torch
 from latebind._export import sources
 from latebind._export.interruptions import CONVERTED, NeedsConversion, is_program_file
 from latebind._export.recorder import active
+from latebind._export.usage import Function
 from latebind._torch_private.module_calls import only_forwards_result
 
 
@@ -24,7 +25,7 @@ def accepting(function: Any) -> Any:
     return functools.partial(_call, function) if is_python else function
 
 
-def can_convert(frame: types.FrameType) -> bool:
+def can_convert(frame: types.FrameType | Function) -> bool:
     code = frame.f_code
     if code.co_qualname.endswith(CONVERTED) or not is_program_file(code.co_filename):
         return False

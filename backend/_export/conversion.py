@@ -5,7 +5,6 @@ import __future__
 
 import ast
 import contextlib
-import copy
 import gc
 import itertools
 import types
@@ -76,10 +75,11 @@ class Conversions:
             self._convert(code)
 
     def _convert(self, code: Code) -> None:
-        definition = copy.deepcopy(self._definitions[code.co_filename, code])
-        self._converted[code.co_filename, code] = _compile(
-            rewriting.rewrite(definition, self.keeps_apart), code
+        definition = syntax.copy_of(self._definitions[code.co_filename, code])
+        rewritten = rewriting.rewrite(
+            definition, self.keeps_apart, frozenset(code.co_freevars) - {"__class__"}
         )
+        self._converted[code.co_filename, code] = _compile(rewritten, code)
 
     def _replacement(self, code: Code) -> Code:
         if converted := self._converted.get((code.co_filename, code)):

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from latebind._export import callers, regions
-from latebind._export.heap import Globals, read_cell
+from latebind._export import callers, iterators, regions
+from latebind._export.heap import Heap
+from latebind._export.holders import ATOMS, read_cell
 from latebind._export.interruptions import Refusal, current_location
 from latebind._export.regions import Block, decide
-from latebind._export.sequences import Counted, as_counted, has_late_length
+from latebind._export.sequences import Counted, CountedIterator, as_counted, has_late_length, iter_
 from latebind._export.state import Cell
 from latebind._export.templates import identity
 from latebind._export.values import Missing
@@ -32,16 +33,20 @@ def _nothing() -> None:
     return None
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)))
+def _is_shared(cell: Cell) -> bool:
+    value = read_cell(cell)
+    # The cell, `value` and this call's argument are three.
+    return not isinstance(value, (*ATOMS, torch.Tensor)) and sys.getrefcount(value) > 3
 
 
 class Frame:
     def __init__(self, own: Any = _nothing, shared: Any = _nothing, has_finally: bool = False) -> None:
         """Takes closures over the function's variables, and over those that it shares with an outer one."""
         caller, self._has_finally = sys._getframe(1), has_finally
-        self._code, self._globals = caller.f_code, caller.f_globals
+        self._code = caller.f_code
         self._own, self._shared = list(own.__closure__ or ()), shared.__closure__ or ()
+        # The caller keeps these, whatever becomes of the variables.
+        self._arguments = [cell.cell_contents for cell in self._own if _is_shared(cell)]
         # Whether the rest of the block is skipped, whether the loop ends, and whether the function does.
         self._flags = self._leaving, self._broke, self._returned = [types.CellType(False) for _ in range(3)]
         self._result = types.CellType(Missing.IGNORED)
@@ -53,7 +58,7 @@ class Frame:
         return [*self._flags, self._result, *self._own]
 
     def roots(self) -> Sequence[Any]:
-        return [*self._shared, Globals(self._globals, sorted(_names_in(self._code) & self._globals.keys()))]
+        return [*self._shared, *self._arguments]
 
     def ignored(self) -> Collection[int]:
         is_over = self._returned.cell_contents is True and not self._has_finally
@@ -200,43 +205,69 @@ class Frame:
                 cell.cell_contents = value
 
     def iterate(self, items: Any, body: Body, otherwise: Block = _nothing) -> None:
+        if isinstance(items, Generated) and has_late_length(items.items):
+            return self.iterate(items.items, functools.partial(self._if_kept, items, body), otherwise)
         counted = as_counted(items)
         with self._own_flags():
-            if counted is not None and has_late_length(counted):
-                self._count(counted, 0, body)
+            if isinstance(items, CountedIterator) and counted is not None:
+                start, items.position = items.position, None
+                items.position = start + self._go_through(counted, counted, body)
             else:
-                self._unroll(items, counted, body)
+                self._go_through(items, counted, body)
             self._end_loop(otherwise)
 
-    def _unroll(self, items: Any, counted: Counted | None, body: Body) -> None:
-        guarded = 0
+    def _if_kept(self, generated: Generated, body: Body, item: Any) -> None:
+        test, value = generated.each(item)
+        self.branch(test(), lambda: body(value()), _nothing)
+
+    def _go_through(self, items: Any, counted: Counted | None, body: Body) -> Any:
+        """Returns the number of steps taken, if the items are counted."""
+        if counted is not None and has_late_length(counted):
+            return self._count(counted, 0, body)
+        guarded, steps = 0, 0
+        watched: iterators.Watched | None = None
         self._start_block()
-        for position, item in enumerate(items):
-            if guarded == 1 and counted is not None and self._stays_a_loop(counted, position, body):
-                return
+        for item in items:
+            if (
+                guarded == 1
+                and counted is not None
+                and (end := self._as_loop(counted, steps, body)) is not None
+            ):
+                return end
             self._unless(self._broke, lambda: self._step(lambda: body(item)))  # noqa: B023
+            steps += 1
             broke = decide(self._broke.cell_contents)
             if broke is True:
-                return
+                break
             guarded += broke is not False
+            if guarded and watched is None and isinstance(items, Iterator):
+                watched = self._watch_iterators()
             if guarded > _MOST_GUARDED_STEPS:
                 raise Refusal(
                     "cannot export a loop over a very long iterator that breaks on data.", "Use `while`."
                 )
+        if watched is not None:
+            watched.spoil_moved()
+        return steps
 
-    def _stays_a_loop(self, counted: Counted, start: int, body: Body) -> bool:
+    def _watch_iterators(self) -> iterators.Watched:
+        """Unrolling takes the items that a `break` on data would have left."""
+        held = Heap([*map(read_cell, self._own), tuple(self.roots())], self.cells()).held_iterators
+        return iterators.Watched(self._own, held)
+
+    def _as_loop(self, counted: Counted, start: int, body: Body) -> Any:
+        """Traces the remaining steps as one loop and returns its count, or None to go on unrolling."""
         if counted.length is not None and counted.length - start <= _MOST_UNROLLED_STEPS:
-            return False
+            return None
         try:
-            self._count(counted, start, body)
+            return self._count(counted, start, body)
         except Refusal as refusal:  # The body may need its position as a Python int.
             if counted.length is None:
                 raise
             refusal.dismiss()
-            return False
-        return True
+            return None
 
-    def _count(self, counted: Counted, start: int, body: Body) -> None:
+    def _count(self, counted: Counted, start: int, body: Body) -> Any:
         def has_more() -> Any:
             return counted.length is None or truth(position.cell_contents < counted.length)
 
@@ -253,6 +284,7 @@ class Frame:
                 regions.loop(self, condition, step)
         if counted.length is None:
             self._know_set(self._broke.cell_contents)
+        return position.cell_contents
 
     # Comprehensions. `each(item)` gives two functions: whether to keep the item, and what to make of it.
 
@@ -265,15 +297,13 @@ class Frame:
             read(collected.cell_contents, "this list").append(read(value, "this list's item"))
 
         inner = Frame()
-        inner._shared = (*self._shared, *self._own)
+        inner._shared, inner._arguments = (*self._shared, *self._own), self._arguments
         with inner._variable([]) as collected:
             inner.iterate(items, add)
             return read(collected.cell_contents, "this list")
 
     def generate(self, items: Any, each: Callable[[Any], tuple[Block, Block]]) -> Any:
-        if has_late_length(items):
-            return self.collect(items, each)
-        return Generated(self, iter(items), each)
+        return Generated(self, iter_(resolved(items)), each)
 
 
 class Generated:
@@ -295,3 +325,16 @@ class Generated:
 
     def collected(self) -> list[Any]:
         return self.frame.collect(self.items, self.each)
+
+
+def resolved(items: Any) -> Any:
+    """For a reader that counts: a generator of unknown length makes all its items now."""
+    if not (isinstance(items, Generated) and has_late_length(items.items)):
+        return items
+    if items.each is not as_it_is:
+        items.items, items.each = iter_(items.collected()), as_it_is
+    return items.items
+
+
+def as_it_is(item: Any) -> tuple[Block, Block]:
+    return lambda: True, lambda: item

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import gc
+import io
 import itertools
 import operator
-from collections.abc import Iterator
+import types
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from latebind._export.holders import has_native_state, read_cell
 from latebind._export.interruptions import Refusal
+
+
+def is_native(value: Any) -> bool:
+    """An iterator that is written in Python keeps its position in attributes, like any other state."""
+    kind = type(value)
+    return (
+        hasattr(kind, "__next__")
+        and has_native_state(kind)
+        and not issubclass(kind, io.StringIO | io.BytesIO)
+    )
 
 
 def position(value: Any) -> list[Any] | None:
     """Something that changes when an iterator advances, or None for any other value."""
-    if not isinstance(value, Iterator):
+    if not is_native(value):
         return None
     found: list[Any] = []
     pending, seen = [value], {id(value)}
@@ -25,7 +38,7 @@ def position(value: Any) -> list[Any] | None:
         found.append(getattr(getattr(iterator, "gi_frame", None), "f_lasti", None))
         for item in held:
             for inner in item if isinstance(item, tuple) else [item]:  # `zip` keeps its own in a tuple.
-                if isinstance(inner, Iterator) and id(inner) not in seen:
+                if is_native(inner) and id(inner) not in seen:
                     seen.add(id(inner))
                     pending.append(inner)
     return found
@@ -46,3 +59,20 @@ class Spoiled:
 
     def __next__(self) -> NoReturn:
         refuse()
+
+
+class Watched:
+    """The iterators in some variables, and others that are held elsewhere, with their present positions."""
+
+    def __init__(self, cells: Sequence[types.CellType], held: Sequence[Any]) -> None:
+        self._variables = [
+            (cell, read_cell(cell), position(read_cell(cell))) for cell in cells if is_native(read_cell(cell))
+        ]
+        self._held = [(each, position(each)) for each in held]
+
+    def spoil_moved(self) -> None:
+        if any(position(each) != before for each, before in self._held):
+            refuse()
+        for cell, iterator, before in self._variables:
+            if read_cell(cell) is iterator and position(iterator) != before:
+                cell.cell_contents = Spoiled()

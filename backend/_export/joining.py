@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latebind._export.interruptions import current_location
-from latebind._export.lists import GrowingList
+from latebind._export.lists import NUMBERS, GrowingList, number_dtype
 from latebind._export.recorder import Recorder
 from latebind._export.templates import (
     Apart,
@@ -31,12 +31,6 @@ from latebind._torch_private.jagged import is_jagged
 from latebind.lowering.errors import Location
 
 _CPU = torch.device("cpu")
-# From the narrowest to the widest.
-_NUMBERS: dict[torch.dtype, Any] = {
-    torch.bool: bool | torch.SymBool,
-    torch.int64: int | torch.SymInt,
-    torch.float64: float | torch.SymFloat,
-}
 _SAME_KIND = "Give it the same type, dtype and number of dimensions on every path."
 
 
@@ -64,12 +58,8 @@ def _describe(value: Any) -> str:
     return repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
 
 
-def _number_dtype(value: Any) -> torch.dtype | None:
-    return next((dtype for dtype, kinds in _NUMBERS.items() if isinstance(value, kinds)), None)
-
-
 def _widest(numbers: Sequence[Any]) -> torch.dtype:
-    return max((dtype for dtype in map(_number_dtype, numbers) if dtype), key=list(_NUMBERS).index)
+    return max((dtype for dtype in map(number_dtype, numbers) if dtype), key=list(NUMBERS).index)
 
 
 class Joiner:
@@ -79,6 +69,8 @@ class Joiner:
         """`existing` holds the ids of the containers whose contents are joined in place."""
         self.recorder, self.existing, self.fork = recorder, existing, fork
         self.slots: list[Slot] = []
+        self.sources: dict[int, Sequence[Any]] = {}  # for a slot of tensors, the value on each path
+        self._containers: dict[Any, int] = {}
         self._slot_numbers: dict[Any, int] = {}
         self._sizes: dict[Any, Varying] = {}
 
@@ -112,7 +104,7 @@ class Joiner:
         first = present[0] if present else Missing.IGNORED
         if len(set(map(identity, present))) <= 1 and self._is_usable(first):
             return Same(identity(first), first)
-        if all(_number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in present):
+        if all(number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in present):
             return self._hole(values, present)
         parts = [None if value is Missing.IGNORED else take_apart(value) for value in values]
         forms = [
@@ -123,10 +115,14 @@ class Joiner:
         if forms[0] is not None and all(form == forms[0] for form in forms):
             count = len(next(filter(None, parts))[1])
             columns = [[part[1][n] if part else Missing.IGNORED for part in parts] for n in range(count)]
-            return Container(tuple(map(self.join, columns)), first)
+            return Container(tuple(map(self.join, columns)), self._number_of(values), values)
         if all(type(value) in (list, GrowingList) for value in present):
             return self._growing(present)
         raise Mismatch(present)
+
+    def _number_of(self, containers: Sequence[Any]) -> int:
+        key = tuple(id(each) for each in containers if each is not Missing.IGNORED)
+        return self._containers.setdefault(key, len(self._containers))
 
     def _is_usable(self, value: Any, seen: frozenset[int] = frozenset()) -> bool:
         """Whether the value means something outside the regions that have just been traced."""
@@ -156,7 +152,9 @@ class Joiner:
         sizes = [
             [x.shape[dim] if isinstance(x, Tensor) else None for x in values] for dim in range(like.dim())
         ]
-        return self._add(key, Slot(like.dtype, like.device, tuple(map(self._size, sizes))))
+        hole = self._add(key, Slot(like.dtype, like.device, tuple(map(self._size, sizes))))
+        self.sources[hole.slot] = values
+        return hole
 
     def _size(self, sizes: Sequence[Any]) -> Any:
         key = tuple(None if size is None else formula(size) for size in sizes)
@@ -185,7 +183,7 @@ class Joiner:
             "A list whose length depends on data can hold numbers, or tensors of one dtype whose sizes "
             "differ in at most one dimension. Return such values, and build other objects after the call."
         )
-        if not all(_number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in items):
+        if not all(number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in items):
             raise Mismatch(lists, advice)
         kinds = {(each.of_numbers, each.head.dtype, each.head.device) for each in grown}
         kinds |= {
@@ -218,9 +216,16 @@ class Joiner:
             0 if dim == axis else self.recorder.world.number(size) for dim, size in enumerate(shapes[0])
         )
         head = self._add(("list", *map(id, lists)), Slot(dtype, device, tuple(shape)))
-        return Growing(
-            head, self._add(lengths, Slot(torch.int64, _CPU, ()), torch.int64), axis, of_numbers, empty
-        )
+        length = self._add(lengths, Slot(torch.int64, _CPU, ()), torch.int64)
+        may_repeat = not of_numbers and any(map(self._may_repeat, lists))
+        return Growing(head, length, axis, of_numbers, may_repeat, self._number_of(lists), empty, lists)
+
+    def _may_repeat(self, items: list[Any]) -> bool:
+        """Whether two items may share memory, counting those that other steps of a loop add."""
+        if isinstance(items, GrowingList):
+            return items.may_repeat or self._may_repeat(items.tail)
+        memories = [self.recorder.view_of(item).memory for item in items]
+        return len(set(memories)) < len(memories) or any(x.region.is_open or x.twins for x in memories)
 
     @staticmethod
     def _extent(items: list[Any], axis: int) -> Any:

@@ -2,34 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from latebind._export import messages
 from latebind._export.interruptions import Refusal
+from latebind._export.recorder import active
 from latebind._torch_private.symbols import Size, known, require
+
+# From the narrowest to the widest.
+NUMBERS: dict[torch.dtype, Any] = {
+    torch.bool: bool | torch.SymBool,
+    torch.int64: int | torch.SymInt,
+    torch.float64: float | torch.SymFloat,
+}
 
 
 class GrowingList(list[Any]):
     """A list of tensors or numbers whose length depends on data.
 
     Its first `length` items are in `head`: stacked, or joined along `axis` if their sizes differ there.
-    It is a list, and one that holds a tensor, so that `torch.cat` takes it.
+    It is a list, and one that holds a tensor, so that `torch.cat` takes it. Numbers are held as bool, int64
+    or float64. Tensors are copied into `head`, whose memory is therefore a twin of theirs: after a write to
+    one, the other cannot be read. `may_repeat` says that two items may be the same tensor.
     """
 
-    def __init__(self, head: Tensor, length: Size, axis: int | None, of_numbers: bool) -> None:
+    def __init__(
+        self, head: Tensor, length: Size, axis: int | None, of_numbers: bool, may_repeat: bool = True
+    ) -> None:
         super().__init__([head])
         self.head, self.length, self.axis, self.of_numbers = head, length, axis, of_numbers
+        self.may_repeat = may_repeat
         self.tail: list[Any] = []
 
     @staticmethod
     def of_rows(rows: Tensor, of_numbers: bool) -> GrowingList:
+        if of_numbers and rows.dtype != torch.bool and not rows.is_complex():
+            rows = rows.to(torch.float64 if rows.is_floating_point() else torch.int64)
         return GrowingList(rows, rows.shape[0], None, of_numbers)
 
     def copy(self) -> GrowingList:
-        twin = GrowingList(self.head, self.length, self.axis, self.of_numbers)
+        twin = GrowingList(self.head, self.length, self.axis, self.of_numbers, self.may_repeat)
         twin.extend(self.tail)
         return twin
 
@@ -39,17 +56,21 @@ class GrowingList(list[Any]):
     def extend(self, items: Iterable[Any]) -> None:
         if not isinstance(items, GrowingList):
             return self.tail.extend(items)
-        if (self.of_numbers, self.head.dtype) != (items.of_numbers, items.head.dtype):
+        if self.of_numbers != items.of_numbers or not (
+            self.of_numbers or self.head.dtype == items.head.dtype
+        ):
             self.refuse()
         axis = items.axis if self.axis is None else self.axis
         if items.axis not in (None, axis):
             self.refuse()
-        parts = [gather(each, (), self.head, axis) for each in (self, items)]
-        self._become(torch.cat(parts, axis or 0), self.size() + items.size(), axis)
+        self._become(_concatenated([self, items], axis), self.size() + items.size(), axis)
 
     def _become(self, head: Tensor, length: Size, axis: int | None) -> None:
         list.__setitem__(self, 0, head)
-        self.head, self.length, self.axis, self.tail = head, length, axis, []
+        self.head, self.length, self.axis, self.tail, self.may_repeat = head, length, axis, [], True
+
+    def __repr__(self) -> str:
+        return "[...]" if messages.is_only_shown() else messages.refuse()
 
     def __iadd__(self, items: Iterable[Any]) -> GrowingList:
         self.extend(items)
@@ -63,19 +84,26 @@ class GrowingList(list[Any]):
             self.refuse()
         result = self.copy()
         if items:
-            parts = [gather(each, (), self.head, self.axis) for each in (items, self)]
-            result._become(torch.cat(parts, self.axis or 0), len(items) + self.size(), self.axis)
+            result._become(_concatenated([items, self], self.axis), len(items) + self.size(), self.axis)
         return result
 
     def _can_hold(self, item: Any) -> bool:
         if not self.of_numbers:
             return isinstance(item, Tensor) and item.dtype == self.head.dtype
-        is_integer = isinstance(item, int | torch.SymInt) and self.head.dtype == torch.int64
-        return is_integer or (
-            isinstance(item, int | float | torch.SymFloat) and self.head.is_floating_point()
-        )
+        return number_dtype(item) is not None
+
+    def _like(self, others: Iterable[Any] = ()) -> Tensor:
+        """An empty tensor of the dtype that holds every item, and these others."""
+        items = [*self.tail, *others]
+        if not all(map(self._can_hold, items)):
+            self.refuse()
+        kinds = map(number_dtype, items) if self.of_numbers else ()
+        dtype = functools.reduce(torch.promote_types, kinds, self.head.dtype)  # type: ignore[arg-type]
+        return active.get().world.tensor((), dtype, self.head.device)
 
     def size(self) -> Size:
+        if list.__len__(self) != 1:  # Code written in C, such as heapq's, has taken it for a plain list.
+            self.refuse()
         return self.length + len(self.tail)
 
     def __len__(self) -> int:
@@ -91,23 +119,30 @@ class GrowingList(list[Any]):
         if isinstance(index, int) and -len(self.tail) <= index < 0:
             return self.tail[index]
         if isinstance(index, slice):
-            rows = self.stacked().flip(0) if index == slice(None, None, -1) else self.stacked()[index]
-            return GrowingList.of_rows(rows.clone(), self.of_numbers)
-        item = self.stacked()[index]
-        return item.item() if self.of_numbers else item
+            rows = self._rows()
+            part = rows.flip(0) if index == slice(None, None, -1) else rows[index].clone()
+            return GrowingList.of_rows(self._standing_for(part, rows), self.of_numbers)
+        item = self._rows()[index]
+        if self.of_numbers:
+            return item.item()
+        return self._standing_for(_apart(item), item) if self.may_repeat else item
+
+    def _standing_for(self, copy: Tensor, *originals: Tensor) -> Tensor:
+        return copy if self.of_numbers else _as_twin(copy, originals)
 
     def __setitem__(self, index: Any, item: Any) -> None:
         if isinstance(index, int) and -len(self.tail) <= index < 0:
             self.tail[index] = item
             return
-        rows, shape = self.stacked().clone(), getattr(item, "shape", ())
+        before, shape = self._rows(), getattr(item, "shape", ())
+        rows = before.to(self._like([item]).dtype, copy=True)
         fits = len(shape) == rows.dim() - 1 and all(
             known(a == b) for a, b in zip(shape, rows.shape[1:], strict=True)
         )
         if isinstance(index, slice) or not (fits and self._can_hold(item)):
             self.refuse()
         rows[index] = item
-        self._become(rows, self.size(), None)
+        self._become(self._standing_for(rows, before, item), self.size(), None)
 
     def pop(self, index: Any = -1) -> Any:
         if not (isinstance(index, int) and index in (0, -1)):
@@ -119,7 +154,7 @@ class GrowingList(list[Any]):
         return item
 
     def keep(self, part: slice) -> None:
-        rows = self.stacked()[part].clone()
+        rows = self[part].head
         self._become(rows, rows.shape[0], None)
 
     def sort(self, *, key: Any = None, reverse: bool = False) -> None:
@@ -128,7 +163,7 @@ class GrowingList(list[Any]):
         self._become(self._numbers().sort(descending=reverse, stable=True).values, self.size(), None)
 
     def reverse(self) -> None:
-        self._become(self.stacked().flip(0), self.size(), None)
+        self.keep(slice(None, None, -1))
 
     def count(self, item: Any) -> Any:
         return (self._numbers() == item).sum().item()
@@ -141,10 +176,15 @@ class GrowingList(list[Any]):
     def _numbers(self) -> Tensor:
         return self.stacked() if self.of_numbers else self.refuse()
 
-    def stacked(self) -> Tensor:
+    def _rows(self) -> Tensor:
         if self.axis is not None:
             self.refuse()
-        return gather(self, self.head.shape[1:], self.head, None)
+        self.size()
+        return gather(self, self.head.shape[1:], self._like(), None)
+
+    def stacked(self) -> Tensor:
+        """The items as a new tensor."""
+        return _apart(self._rows())
 
     def joined(self, dim: int) -> Tensor:
         if self.axis is None:
@@ -161,7 +201,32 @@ class GrowingList(list[Any]):
         )
 
     __contains__ = __delitem__ = __eq__ = __mul__ = __ne__ = __reversed__ = __rmul__ = refuse
-    clear = insert = remove = refuse
+    __ge__ = __gt__ = __imul__ = __le__ = __lt__ = clear = insert = remove = refuse
+
+
+def number_dtype(value: Any) -> torch.dtype | None:
+    return next((dtype for dtype, kinds in NUMBERS.items() if isinstance(value, kinds)), None)
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """The same values in other memory, which takes no node."""
+    recorder = active.get()
+    return recorder.track(tensor.detach(), recorder.node_of(tensor))
+
+
+def _as_twin(copy: Tensor, originals: Iterable[Tensor]) -> Tensor:
+    recorder = active.get()
+    recorder.view_of(copy).memory.may_be([recorder.view_of(each).memory for each in originals])
+    return copy
+
+
+def _concatenated(lists: Sequence[list[Any]], axis: int | None) -> Tensor:
+    grown = [each for each in lists if isinstance(each, GrowingList)]
+    plain = [item for each in lists if not isinstance(each, GrowingList) for item in each]
+    dtype = functools.reduce(torch.promote_types, (each._like(plain).dtype for each in grown))
+    like = active.get().world.tensor((), dtype, grown[0].head.device)
+    parts = [gather(each, (), like, axis) for each in lists]
+    return grown[0]._standing_for(torch.cat(parts, axis or 0), *parts)
 
 
 def gather(items: list[Any], shape: Iterable[Size], like: Any, axis: int | None) -> Tensor:
@@ -171,13 +236,18 @@ def gather(items: list[Any], shape: Iterable[Size], like: Any, axis: int | None)
     if isinstance(items, GrowingList):
         head = items.head.to(like.dtype)
         is_restacked = items.axis is None and axis is not None
-        parts, rest = [head.movedim(0, axis).flatten(axis, axis + 1) if is_restacked else head], items.tail  # type: ignore[arg-type,operator]
+        if is_restacked:
+            head = _as_twin(_apart(head.movedim(0, axis).flatten(axis, axis + 1)), [head])  # type: ignore[arg-type,operator]
+        parts, rest = [head], items.tail
     for item in rest:
         tensor = item if isinstance(item, Tensor) else torch.full((), item, **options)
         parts.append(tensor[None] if axis is None else tensor)
     if not parts:
         return torch.empty((0, *shape) if axis is None else tuple(shape), **options)
-    return parts[0] if len(parts) == 1 else torch.cat(parts, axis or 0)
+    if len(parts) == 1:
+        return parts[0]
+    of_numbers = items.of_numbers if isinstance(items, GrowingList) else not isinstance(items[0], Tensor)
+    return _as_twin(torch.cat(parts, axis or 0), () if of_numbers else parts)
 
 
 def repeated(items: list[Any], count: Any) -> list[Any]:
@@ -192,7 +262,9 @@ def repeated(items: list[Any], count: Any) -> list[Any]:
     else:
         return items * count
     rows = once.repeat(torch.sym_max(count, 0), *[1] * (once.dim() - 1))
-    return GrowingList.of_rows(rows, not isinstance(items[0], Tensor))
+    if isinstance(items[0], Tensor):
+        return GrowingList.of_rows(_as_twin(rows, items), of_numbers=False)
+    return GrowingList.of_rows(rows, of_numbers=True)
 
 
 def as_index(index: Any) -> Any:

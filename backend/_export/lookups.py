@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from latebind._export import messages
 from latebind._export.frames import Frame
 from latebind._export.regions import assume
 from latebind._export.sequences import as_number
-from latebind._export.spelling import Spelled
+from latebind._export.spelling import StringFromData, names_spelled
 from latebind._export.variables import read, truth
 
 Function = Callable[..., Any]
@@ -46,28 +47,32 @@ class _Keyed:
         if isinstance(key, torch.SymInt) and (numbers := [n for n in self.items if isinstance(n, int)]):
             numbered = {number: self.items[number] for number in numbers}
             return _item_numbered(self.frame, key, numbered, "KeyError: no item has this key")
-        if isinstance(key, Spelled) and (names := key.among(self.items.keys())):
+        if type(key) is StringFromData:
+            spelled, names = names_spelled(key, self.items.keys())
             numbered = {number: self.items[name] for number, name in names.items()}
-            return _item_numbered(self.frame, key.number, numbered, "KeyError: no item has this key")
+            return _item_numbered(self.frame, spelled, numbered, "KeyError: no item has this key")
         return self.items[key]
 
 
-def getattr_(frame: Frame, owner: Any, name: str, *default: Any) -> Any:
-    if not (isinstance(name, Spelled) and (names := name.among(attribute_names(owner)))):
+def getattr_(frame: Frame, owner: Any, name: Any, *default: Any) -> Any:
+    if type(name) is not StringFromData:
         return getattr(owner, name, *default)
     if default:
-        name.refuse()
+        messages.refuse()
+    spelled, names = names_spelled(name, _attribute_names(owner))
     numbered = {number: getattr(owner, each) for number, each in names.items()}
-    return _item_numbered(frame, name.number, numbered, "AttributeError: no attribute has this name")
+    return _item_numbered(frame, spelled, numbered, "AttributeError: no attribute has this name")
 
 
-def attribute_names(owner: Any) -> list[str]:
+def _attribute_names(owner: Any) -> list[str]:
     # A module's `dir` leaves out the names that start with a digit.
     children = owner.named_children() if isinstance(owner, torch.nn.Module) else ()
     return [*dir(owner), *(name for name, _ in children)]
 
 
 def _item_numbered(frame: Frame, number: Any, items: dict[int, Any], missing: str) -> Any:
+    if not items:
+        messages.refuse()
     matches = torch.tensor(list(items), dtype=torch.int64) == number
     assume(matches.any().item(), missing)
     return _item_at(frame, matches.long().argmax().item(), list(items.values()))

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import fx
 
-from latebind._export import raising
+from latebind._export import raising, watching
 from latebind._export.cleanup import has_effect
 from latebind._export.graphs import Region
 from latebind._export.interruptions import Refusal
@@ -44,7 +44,8 @@ def decide(condition: Any) -> Any:
     if isinstance(condition, bool):
         return condition
     recorder = active.get()
-    answer = recorder.world.decide(formula(condition), recorder.graphs.region.facts)
+    with watching.paused():
+        answer = recorder.world.decide(formula(condition), recorder.graphs.region.facts)
     return condition if answer is None else answer
 
 
@@ -69,7 +70,8 @@ def suppose(condition: Any) -> None:
 def _trace(state: State, scope: Scope, fact: Any, block: Block) -> tuple[Region, Outcome | Exception]:
     with state.recorder.graphs.nested(sympy.And.make_args(fact)) as region:
         try:
-            block()
+            with watching.extending(state.heap):
+                block()
         except Exception as error:
             state.leave(region)
             return region, error
@@ -86,6 +88,15 @@ def branch(
     condition = decide(condition)
     if isinstance(condition, bool):
         return then() if condition else otherwise()
+    with watching.paused():
+        result, remaining = _branch(scope, condition, then, otherwise, origin)
+    return remaining() if remaining else result
+
+
+def _branch(
+    scope: Scope, condition: Any, then: Block, otherwise: Block, origin: Location | None
+) -> tuple[Any, Block | None]:
+    """The result; or, if one side raises, the other side, which is then no branch."""
     recorder, result = active.get(), types.CellType(Missing.IGNORED)
     state = State(recorder, [result, *scope.cells()], scope.roots())
     sides = [(formula(condition), then, otherwise), (sympy.Not(formula(condition)), otherwise, then)]
@@ -94,16 +105,16 @@ def branch(
         region, outcome = _trace(state, scope, fact, lambda: setattr(result, "cell_contents", block()))  # noqa: B023
         if isinstance(outcome, Exception):
             assume(sympy.Not(fact), raising.message_for(outcome))
-            return other()
+            return None, other
         regions.append(region)
         outcomes.append(outcome)
     plan = state.plan(outcomes, Fork(condition, origin))
     if (logic := _as_logic(recorder, condition, plan, regions, outcomes)) is not None:
         state.receive(logic, [], [])
-        return result.cell_contents
+        return result.cell_contents, None
     if not (plan.slots or plan.written or any(has_effect(n) for each in regions for n in each.graph.nodes)):
         state.receive(plan, [], [])
-        return result.cell_contents
+        return result.cell_contents, None
     origins = []
     for region, outcome in zip(regions, outcomes, strict=True):
         with recorder.graphs.reopened(region):
@@ -112,7 +123,7 @@ def branch(
         origins.append(sources)
     subgraphs, operands = recorder.graphs.close(regions)
     _call(state, plan, BRANCH, (condition, *subgraphs, *operands), origins)
-    return result.cell_contents
+    return result.cell_contents, None
 
 
 def _as_logic(
@@ -158,6 +169,11 @@ def loop(scope: Scope, condition: Any, step: Block) -> None:
 
     What the loop carries is found by tracing the body until that no longer changes.
     """
+    with watching.paused():
+        _loop(scope, condition, step)
+
+
+def _loop(scope: Scope, condition: Any, step: Block) -> None:
     recorder, again = active.get(), types.CellType(Missing.IGNORED)
     state = State(recorder, scope.cells(), scope.roots())
     outcomes, origins = [state.initial], list[Sequence[Origin]]()
@@ -166,7 +182,8 @@ def loop(scope: Scope, condition: Any, step: Block) -> None:
     def body() -> None:
         region = recorder.graphs.region
         params = [region.placeholder("carried", tensor) for tensor in state.new_tensors(plan)]
-        state.receive(plan, params, [start, *origins])
+        with watching.paused():
+            state.receive(plan, params, [start, *origins])
         if not params:
             region.placeholder("carried", recorder.world.tensor((), torch.bool, torch.device("cpu")))
         again.cell_contents = step()
@@ -205,7 +222,7 @@ def _as_integer(condition: Any) -> Any:
 
 def _writes_through_alias(recorder: Recorder, region: Region, plan: Plan, end: Sequence[Origin]) -> bool:
     """Whether a step may write to a tensor that the step before left sharing its memory."""
-    memories = [memory for memory, _ in end]
+    memories = [each for memory, _ in end for each in (memory, *memory.twins)]
     is_shared = len(set(memories)) < len(memories) or any(memory.region is not region for memory in memories)
     params = region.graph.find_nodes(op="placeholder")[: len(plan.slots)]
     is_written = any(recorder.view_of(param.meta["val"]).memory.was_written for param in params)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from latebind._export import syntax
@@ -20,14 +20,49 @@ from latebind._export.sources import parameters
 RUNTIME = "\0latebind runtime"
 BLOCK_PREFIX = "latebind_block_"
 _FRAME = "latebind_frame_"
-_COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "contains", ast.NotIn: "lacks"}
+_COMPARISONS = {
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.In: "contains",
+    ast.NotIn: "lacks",
+    ast.Is: "is_",
+    ast.IsNot: "is_not",
+}
+# After this many nested decisions in one block, the next follows them, so that the nesting stays shallow.
+_DEEPEST = 24
 
 
 def rewrite(node: Any, keeps_apart: bool, outer_names: frozenset[str] = frozenset()) -> Any:
     """Changes a `def` or a `lambda` in place. With `keeps_apart`, its variables may hold an `Either`."""
+    if not isinstance(node, ast.Lambda):
+        _cut_chains(node)
     if keeps_apart and not isinstance(node, ast.Lambda):
         name_results(node)
     return _Function(node, keeps_apart, outer_names).rewrite()
+
+
+def _cut_chains(function: ast.AST) -> None:
+    """Turns a long `elif` chain into several in a row, each run only if the one before reached its end."""
+    numbers, pending = itertools.count(), [function]
+    while pending:
+        owner = pending.pop()
+        for name, body in ast.iter_fields(owner):
+            if isinstance(body, list) and body and isinstance(body[0], ast.stmt):
+                setattr(owner, name, [part for node in body for part in _cut_chain(node, numbers)])
+        pending += [x for x in ast.iter_child_nodes(owner) if not isinstance(x, ast.expr)]
+
+
+def _cut_chain(node: Any, numbers: Iterator[int]) -> list[Any]:
+    chain = [node]
+    while isinstance(chain[-1], ast.If) and [type(x) for x in chain[-1].orelse] == [ast.If]:
+        chain += chain[-1].orelse
+    result = [node]
+    for n in range(_DEEPEST + 1, len(chain), _DEEPEST + 1):
+        flag = f"latebind_goes_on_{next(numbers)}"
+        chain[n - 1].orelse = syntax.statements(f"{flag} = True", chain[n])
+        result[:0] = syntax.statements(f"{flag} = False", node)
+        result += syntax.statements(f"if {flag}: REST", chain[n], REST=[chain[n]])
+    return result
 
 
 class _Function(ast.NodeTransformer):
@@ -40,14 +75,14 @@ class _Function(ast.NodeTransformer):
         # A generator keeps its own exits, as a flag cannot stop it between two yields.
         self.keeps_exits = syntax.suspends(*body)
         self.numbers = itertools.count()
+        self.used = self.readable & {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
     def rewrite(self) -> Any:
         node = self.node
         if self.is_lambda:
             node.body = self.visit(node.body)
             return node
-        used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-        shared = self.nonlocals | (used & self.readable - self.variables)
+        shared = self.nonlocals | (self.used - self.variables)
         has_finally = any(getattr(each, "finalbody", None) for each in syntax.own_nodes(node.body))
         body = self.block([*node.body, *self.statements("return", node.body[-1])])
         lines = [self.declarations(self.nonlocals)]
@@ -61,7 +96,9 @@ class _Function(ast.NodeTransformer):
         return node
 
     def statements(self, text: str, at: ast.AST, **holes: Any) -> list[Any]:
-        frame = "RUNTIME.Frame()" if self.is_lambda else _FRAME
+        frame = (
+            f"RUNTIME.Frame(shared=lambda: [{', '.join(sorted(self.used))}])" if self.is_lambda else _FRAME
+        )
         runtime = ast.copy_location(ast.Constant(RUNTIME), at)
         return syntax.statements(text.replace("FRAME", frame), at, RUNTIME=runtime, **holes)
 
@@ -76,6 +113,13 @@ class _Function(ast.NodeTransformer):
 
     def block(self, body: Sequence[Any]) -> list[Any]:
         result: list[Any] = []
+        exits = [] if self.keeps_exits else [n for n, node in enumerate(body) if syntax.may_exit(node)]
+        if len(exits) > _DEEPEST:
+            first, *others = itertools.pairwise([0, *exits[_DEEPEST::_DEEPEST], len(body)])
+            result += self.block(body[slice(*first)])
+            return result + [
+                x for start, end in others for x in self.unless_leaving(body[start:end], body[start])
+            ]
         for position, node in enumerate(body):
             rest = list(body[position + 1 :])
             if self.keeps_exits or not rest or not syntax.may_exit(node):
@@ -236,11 +280,10 @@ class _Function(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
         node.left, node.right = self.operand(node.left), self.operand(node.right)
-        return (
-            self.expression("RUNTIME.repeated(A, B)", node, A=node.left, B=node.right)
-            if is_repetition
-            else node
-        )
+        if is_repetition or isinstance(node.op, ast.Mod):
+            function = "repeated" if is_repetition else "modulo"
+            return self.expression(f"RUNTIME.{function}(A, B)", node, A=node.left, B=node.right)
+        return node
 
     def visit_List(self, node: ast.List | ast.Tuple) -> Any:
         """`[a, *b]` becomes a sum of lists, whose lengths may depend on data."""
@@ -283,9 +326,10 @@ class _Function(ast.NodeTransformer):
         parts = []
         for part in node.values:
             if isinstance(part, ast.FormattedValue):
-                part.value = self.visit(part.value)
-                is_plain = part.conversion == -1 and part.format_spec is None
-                part = part.value if is_plain else ast.copy_location(ast.JoinedStr([part]), node)
+                conversion = None if part.conversion == -1 else chr(part.conversion)
+                spec = self.visit(part.format_spec) if part.format_spec else self.expression("''", node)
+                text = f"RUNTIME.formatted(VALUE, {conversion!r}, SPEC)"
+                part = self.expression(text, node, VALUE=self.visit(part.value), SPEC=spec)
             parts.append(part)
         return self.expression("RUNTIME.spelled(PARTS)", node, PARTS=ast.List(parts, ast.Load()))
 

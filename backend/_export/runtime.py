@@ -4,9 +4,22 @@ from latebind._export.callers import accepting
 from latebind._export.frames import Frame
 from latebind._export.lists import as_index, repeated
 from latebind._export.lookups import subscripted
-from latebind._export.spelling import spelled
+from latebind._export.spelling import formatted, modulo, spelled
 from latebind._export.substitutes import callee, list_, tuple_
-from latebind._export.variables import contains, eq, is_none, lacks, ne, negation, operand, read, shown, truth
+from latebind._export.variables import (
+    contains,
+    eq,
+    is_,
+    is_none,
+    is_not,
+    lacks,
+    ne,
+    negation,
+    operand,
+    read,
+    shown,
+    truth,
+)
 
 __all__ = [
     "Frame",
@@ -15,9 +28,13 @@ __all__ = [
     "callee",
     "contains",
     "eq",
+    "formatted",
+    "is_",
     "is_none",
+    "is_not",
     "lacks",
     "list_",
+    "modulo",
     "ne",
     "negation",
     "operand",

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latebind._export import iterators
 from latebind._export.lists import GrowingList
 from latebind._export.variables import is_traced
-from latebind._torch_private.symbols import Size, is_late, known, read_size
+from latebind._torch_private.symbols import Size, is_late, known, read_size, require
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +35,50 @@ class Counted:
         return self.item(position)
 
 
+class CountedIterator:
+    """An iterator over such a sequence. Branches and loops join its position like any attribute."""
+
+    def __init__(self, items: Counted | GrowingList) -> None:
+        self.items = items
+        self.position: Size | None = 0  # None once another iterator or a running loop has taken it over
+
+    def __iter__(self) -> CountedIterator:
+        return self
+
+    def __next__(self) -> Any:
+        rest = self.rest()
+        if rest.length is not None and not rest.length > 0:
+            raise StopIteration
+        self.position += 1  # type: ignore[operator]
+        return rest.item(0)
+
+    def is_fresh(self) -> bool:
+        return isinstance(self.position, int) and self.position == 0
+
+    def rest(self) -> Counted:
+        if (start := self.position) is None:
+            iterators.refuse()
+        whole: Any = as_counted(self.items)
+        if self.is_fresh():
+            return whole
+        length = None if whole.length is None else torch.sym_max(whole.length - start, 0)
+        return Counted(length, lambda n: whole.item(start + n))
+
+
+def taken_over(items: Any) -> Any:
+    """`as_counted`, for a reader that leaves an iterator at no known position."""
+    counted = as_counted(items)
+    if isinstance(items, CountedIterator):
+        items.position = None
+    return counted
+
+
 def as_counted(items: Any) -> Counted | None:
     """None for an iterable that cannot give its n-th item for an unknown n."""
     if isinstance(items, Counted):
         return items
+    if isinstance(items, CountedIterator):
+        return items.rest()
     if isinstance(items, GrowingList):
         return Counted(items.size(), items.__getitem__)
     if isinstance(items, Tensor) and is_traced(items) and items.dim():
@@ -67,12 +108,17 @@ def range_(*bounds: Any) -> Any:
         return range(*bounds)
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if is_late(step):
-        torch._check(step > 0, lambda: "a step of range() that depends on data must be positive")
+        require(step != 0, "range() arg 3 must not be zero", ValueError)
         if known(stop - start == step):
             return (start,)
-    length = (
-        (stop - start + step - 1) // step if is_late(step) or step > 0 else (start - stop - step - 1) // -step
-    )
+    elif step == 0:
+        raise ValueError("range() arg 3 must not be zero")
+    if known(step >= 0):
+        length = (stop - start + step - 1) // torch.sym_max(step, 1)
+    else:
+        stride = torch.sym_max(torch.sym_max(step, -step), 1)
+        direction = torch.sym_max(torch.sym_min(step, 1), -1)
+        length = ((stop - start) * direction + stride - 1) // stride
     return Counted(torch.sym_max(length, 0), lambda n: start + n * step)
 
 
@@ -80,36 +126,45 @@ def enumerate_(iterable: Any, start: Size = 0) -> Any:
     counted = as_counted(iterable)
     if counted is None or not is_late(counted.length, start):
         return enumerate(iterable, start)
-    return Counted(counted.length, lambda n: (start + n, counted.item(n)))
+    taken_over(iterable)
+    return CountedIterator(Counted(counted.length, lambda n: (start + n, counted.item(n))))
 
 
 def zip_(*iterables: Any, strict: bool = False) -> Any:
     parts = [counted for counted in map(as_counted, iterables) if counted is not None]
     if len(parts) < len(iterables) or not any(map(has_late_length, parts)):
         return zip(*iterables, strict=strict)
+    parts = list(map(taken_over, iterables))
     length, *others = (part.length for part in parts if part.length is not None)
     for other in others:
         if strict:
             torch._check(length == other, lambda: "zip() arguments differ in length")
         length = torch.sym_min(length, other)
-    return Counted(length, lambda n: tuple(part.item(n) for part in parts))
+    return CountedIterator(Counted(length, lambda n: tuple(part.item(n) for part in parts)))
 
 
 def reversed_(items: Any) -> Any:
     counted: Any = as_counted(items)
     if not has_late_length(counted):
         return reversed(items)
-    return Counted(counted.length, lambda n: counted.item(counted.length - 1 - n))
+    return CountedIterator(Counted(counted.length, lambda n: counted.item(counted.length - 1 - n)))
 
 
 def map_(function: Callable[..., Any], *iterables: Any) -> Any:
-    if not any(map(has_late_length, iterables)) or not isinstance(rows := zip_(*iterables), Counted):
+    if not any(map(has_late_length, iterables)) or None in map(as_counted, iterables):
         return map(function, *iterables)
-    return Counted(rows.length, lambda n: function(*rows.item(n)))
+    rows = zip_(*iterables).rest()
+    return CountedIterator(Counted(rows.length, lambda n: function(*rows.item(n))))
 
 
-def count_(start: Size = 0, step: Size = 1) -> Counted:
-    return Counted(None, lambda n: start + n * step)
+def iter_(items: Any, *sentinel: Any) -> Any:
+    if sentinel or isinstance(items, CountedIterator) or not has_late_length(items):
+        return iter(items, *sentinel)
+    return CountedIterator(items if isinstance(items, GrowingList) else taken_over(items))
+
+
+def count_(start: Size = 0, step: Size = 1) -> CountedIterator:
+    return CountedIterator(Counted(None, lambda n: start + n * step))
 
 
 def tolist(tensor: Tensor) -> Any:

@@ -1,64 +1,164 @@
-"""Strings that spell an integer which depends on data, such as `f"expert_{n}"`."""
+"""Strings that are made from data, such as `f"expert_{n}"`."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+import string
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from latebind._export.interruptions import Refusal
+from latebind._export import messages, usage, watching
 from latebind._export.recorder import active
+from latebind._torch_private.fake_tensors import SYMBOLIC
+from latebind._torch_private.symbols import tree_leaves
 from latebind.lowering import dtypes
 
+_PERCENT_FIELD = re.compile(r"(%[%dis])")
 
-class Spelled(str):
-    """Its text names the symbols, which serves for a log line. `lookups.py` takes it as a key."""
 
-    parts: Sequence[str | torch.SymInt]
+class StringFromData:
+    """A string whose text is not known yet. `lookups.py` takes it as a key, and other uses are refused.
 
-    @property
-    def number(self) -> torch.SymInt:
-        numbers = [part for part in self.parts if isinstance(part, torch.SymInt)]
-        return numbers[0] if len(numbers) == 1 else self.refuse()
+    It is no `str`, whose characters Python's own code would read unseen.
+    """
 
-    def among(self, names: Iterable[Any]) -> dict[int, str]:
-        """The names that it may be, by the number that spells each."""
-        pattern = "".join(re.escape(x) if isinstance(x, str) else "(0|-?[1-9][0-9]*)" for x in self.parts)
-        matches = (re.fullmatch(pattern, name) for name in names if isinstance(name, str))
-        return {int(match[1]): match[0] for match in matches if match}
+    __slots__ = ("_parts", "_text")
 
-    def refuse(self) -> NoReturn:
-        raise Refusal(
-            "cannot export this use of a string that depends on data.",
-            "One that holds a single integer can be a subscript, or a name for getattr. "
-            "Otherwise, test the number itself.",
+    def __init__(self, parts: Sequence[str | torch.SymInt | None], text: str) -> None:
+        """None is a part that is no plain integer. `text` names the symbols, which serves for a log line."""
+        self._parts, self._text = parts, text
+
+    def __add__(self, other: Any) -> Any:
+        return spelled([self, other]) if isinstance(other, str | StringFromData) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return spelled([other, self]) if isinstance(other, str) else NotImplemented
+
+    def __str__(self) -> str:
+        return self._text if messages.is_only_shown() or _is_asked_by_us() else messages.convert_or_refuse()
+
+    def __format__(self, spec: str) -> str:
+        return format(self._text if _is_asked_by_us() else self.__str__(), spec)
+
+    __repr__ = __str__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that the program's `isinstance(text, str)` holds."""
+        return StringFromData if _is_asked_by_us() else str
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") or not hasattr(str, name):
+            raise AttributeError(f"'str' object has no attribute {name!r}")
+        messages.refuse()
+
+    def _use(self, *_: Any) -> NoReturn:
+        messages.convert_or_refuse()
+
+    __bool__ = __contains__ = __float__ = __getitem__ = __hash__ = __int__ = __iter__ = __len__ = _use
+    __eq__ = __ge__ = __gt__ = __le__ = __lt__ = __mod__ = __mul__ = __ne__ = __rmul__ = _use
+
+
+def _is_asked_by_us() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals is globals():
+        frame = frame.f_back
+    return usage.owner_of(frame.f_globals) is usage.Owner.SYSTEM
+
+
+def names_spelled(text: StringFromData, names: Iterable[Any]) -> tuple[torch.SymInt, dict[int, str]]:
+    """The string's one integer, and the names that the string may be, by the value that spells each."""
+    numbers = [part for part in text._parts if not isinstance(part, str)]
+    if len(numbers) != 1 or numbers[0] is None:
+        messages.refuse()
+    pattern = "".join(re.escape(x) if isinstance(x, str) else "(0|-?[1-9][0-9]*)" for x in text._parts)
+    matches = (re.fullmatch(pattern, name) for name in names if isinstance(name, str))
+    return numbers[0], {int(match[1]): match[0] for match in matches if match}
+
+
+def _is_from_data(value: Any) -> bool:
+    leaves = [x for leaf in tree_leaves(value) for x in (leaf if type(leaf) is torch.Size else [leaf])]
+    return active.get(None) is not None and any(
+        isinstance(x, (*SYMBOLIC, Tensor, StringFromData)) for x in leaves
+    )
+
+
+def formatted(value: Any, conversion: str | None = None, spec: Any = "") -> Any:
+    """One field of an f-string."""
+    if active.get(None) is not None and isinstance(value, Tensor) and not (value.dim() or conversion):
+        value = value.item()
+    if not (_is_from_data(value) or type(spec) is StringFromData):
+        return format(string.Formatter().convert_field(value, conversion), spec)
+    if type(spec) is str and type(value) is StringFromData and not spec and conversion in (None, "s"):
+        return value
+    is_plain = isinstance(value, torch.SymInt) and type(spec) is str and spec in ("", "d")
+    with watching.paused():
+        return StringFromData(
+            [value if is_plain else None], "<tensor>" if isinstance(value, Tensor) else str(value)
         )
 
 
-def spelled(values: Sequence[Any]) -> str:
-    """The f-string with these values between its braces, or around them."""
-    numbers = (value.item() if is_traced_integer(value) else value for value in values)
-    parts = [part if isinstance(part, torch.SymInt) else format(part) for part in numbers]
-    if all(isinstance(part, str) for part in parts):
-        return "".join(map(str, parts))
-    text = Spelled("".join(map(str, parts)))
-    text.parts = parts
-    return text
+def spelled(pieces: Sequence[Any]) -> Any:
+    """The strings joined."""
+    if not any(type(piece) is StringFromData for piece in pieces):
+        return "".join(pieces)
+    text = "".join(x._text if type(x) is StringFromData else x for x in pieces)
+    parts = [part for x in pieces for part in (x._parts if type(x) is StringFromData else [x])]
+    return text if messages.is_only_shown() else StringFromData(parts, text)
 
 
-def str_(*args: Any, **kwargs: Any) -> str:
-    return spelled(args) if len(args) == 1 and isinstance(args[0], torch.SymInt) else str(*args, **kwargs)
+def str_(*args: Any, **kwargs: Any) -> Any:
+    return spelled([formatted(args[0], "s")]) if len(args) == 1 and not kwargs else str(*args, **kwargs)
 
 
-def refuse_if_among(value: Any, others: Any) -> None:
-    """Its text would equal none of them, whatever the data."""
-    if isinstance(value, Spelled) and isinstance(others, Collection) and value.among(others):
-        value.refuse()
+def repr_(value: Any) -> Any:
+    return spelled([formatted(value, "r")])
 
 
-def is_traced_integer(value: Any) -> bool:
-    is_scalar = isinstance(value, Tensor) and value.dim() == 0 and active.get(None) is not None
-    return is_scalar and dtypes.is_integer(value.dtype)
+def format_(value: Any, spec: str = "") -> Any:
+    return spelled([formatted(value, None, spec)])
+
+
+def format_method(template: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_from_data((args, kwargs)):
+        return template.format(*args, **kwargs)
+    formatter, pieces, count = string.Formatter(), [], 0
+    for literal, name, spec, conversion in formatter.parse(template):
+        pieces.append(literal)
+        if name is not None:
+            if not name or name[0] in ".[":
+                name, count = f"{count}{name}", count + 1
+            pieces.append(formatted(formatter.get_field(name, args, kwargs)[0], conversion, spec))
+    return spelled(pieces)
+
+
+def join_method(separator: str, items: Iterable[Any]) -> Any:
+    return spelled([piece for item in items for piece in (separator, item)][1:])
+
+
+def modulo(left: Any, right: Any) -> Any:
+    """`left % right`, which formats if `left` is a string."""
+    if type(left) is not str or not _is_from_data(right):
+        return left % right
+    values, pieces = list(right) if type(right) is tuple else [right], _PERCENT_FIELD.split(left)
+    fields = [piece for piece in pieces[1::2] if piece != "%%"]
+    if len(fields) != len(values) or any("%" in piece for piece in pieces[::2]):
+        return spelled([StringFromData([None], left)])
+    for n in range(1, len(pieces), 2):
+        pieces[n] = "%" if pieces[n] == "%%" else _percent_field(pieces[n], values.pop(0))
+    return spelled(pieces)
+
+
+def _percent_field(field: str, value: Any) -> Any:
+    if not _is_from_data(value):
+        return field % (value,)
+    if field == "%s":
+        return formatted(value, "s")
+    is_integer = isinstance(value, torch.SymInt) or (
+        isinstance(value, Tensor) and dtypes.is_integer(value.dtype)
+    )
+    return formatted(value) if is_integer else StringFromData([None], field)

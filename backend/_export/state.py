@@ -5,22 +5,35 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from latebind._export import iterators
+from latebind._export import iterators, watching
+from latebind._export.aliases import Joined, is_mutable
 from latebind._export.graphs import Region
-from latebind._export.heap import Contents, Heap, contents, read_cell, refill, write_cell
+from latebind._export.heap import Heap
+from latebind._export.holders import (
+    Attribute,
+    Buffer,
+    Contents,
+    Native,
+    contents,
+    describe,
+    read_cell,
+    refill,
+    write_cell,
+)
 from latebind._export.interruptions import Refusal
 from latebind._export.joining import Fork, Joiner, Mismatch
 from latebind._export.lists import GrowingList
 from latebind._export.memory import Memory, Uncertain
 from latebind._export.recorder import Recorder
-from latebind._export.templates import Filled, Slot, Template, Varying
+from latebind._export.templates import Filled, Received, Slot, Template, Varying
 from latebind._export.values import Missing
+from latebind._torch_private.fake_tensors import formula
 
 Cell = types.CellType
 # A tensor's memory, and what that held at the end of a path.
@@ -45,6 +58,8 @@ class Plan:
     slots: list[Slot]
     written: list[Memory]
     uncertain: dict[Memory, Uncertain]
+    sources: dict[int, Sequence[Any]] = field(default_factory=dict, compare=False)  # of the slots' tensors
+    fork: Fork | None = field(default=None, compare=False)
 
 
 def _is_private_list(cell: Cell) -> bool:
@@ -60,21 +75,24 @@ def _has_same_items(first: Any, second: Any) -> bool:
 
 class State:
     def __init__(self, recorder: Recorder, cells: Sequence[Cell], roots: Sequence[Any]) -> None:
-        self.recorder, self.cells = recorder, cells
+        self.recorder, self.cells, self._roots = recorder, cells, roots
+        self._watcher = watching.watcher_now()
+        self._watcher.aliases.check_copies()
         self._private = [_is_private_list(cell) for cell in cells]
         values = [read_cell(cell) for cell in cells]
         lists = [value for value, is_private in zip(values, self._private, strict=True) if is_private]
         others = [value for value, is_private in zip(values, self._private, strict=True) if not is_private]
         items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
-        self._heap = Heap([*others, *items, *roots], cells)
+        self.heap = Heap([*others, *items, tuple(roots)], cells)
         self.initial = Outcome(values, {}, {})
         self._positions = [iterators.position(value) for value in values]
-        self._held_positions = list(map(iterators.position, self._heap.held_iterators))
-        self.restore()
+        self._assign(values)
 
     def restore(self) -> dict[int, Contents]:
         self._assign(self.initial.variables)
-        return self._heap.restore()
+        changes = self.heap.restore()
+        self._watcher.aliases.accept_changes()
+        return changes
 
     def _assign(self, values: Sequence[Any]) -> None:
         for n, (cell, value) in enumerate(zip(self.cells, values, strict=True)):
@@ -84,39 +102,57 @@ class State:
 
     def leave(self, region: Region, ignored: Collection[int] = ()) -> Outcome:
         """Undoes what a region did, and returns it. `ignored` has the ids of cells of no more use."""
-        if list(map(iterators.position, self._heap.held_iterators)) != self._held_positions:
+        self._watcher.aliases.check_copies()
+        if self.heap.moved_iterators():
             iterators.refuse()
+        is_private = list(map(_is_private_list, self.cells))
         values = [Missing.IGNORED if id(cell) in ignored else read_cell(cell) for cell in self.cells]
         for n, first in enumerate(self.initial.variables):
             if iterators.position(first) != self._positions[n]:
                 spoiled = self.initial.variables[n] = iterators.Spoiled()
                 self._positions[n] = iterators.position(spoiled)
                 values[n] = spoiled if values[n] is first else values[n]
-            elif self._private[n] and _has_same_items(first, values[n]):
+            elif self._private[n] and is_private[n] and _has_same_items(first, values[n]):
                 values[n] = first
-        return Outcome(values, self.restore(), self.recorder.memories.undo(region))
+        outcome = Outcome(values, self.restore(), self.recorder.memories.undo(region))
+        for key in outcome.objects:
+            if isinstance(holder := self.heap.reached[key], Native):
+                raise Refusal(
+                    f"cannot export a change to {describe(holder)} in a branch or a loop on data.",
+                    "Export cannot see inside it. Use it before or after the branch or loop.",
+                )
+        return outcome
 
     def plan(self, outcomes: Sequence[Outcome], fork: Fork | None = None) -> Plan:
-        joiner = Joiner(self.recorder, self._heap.reached, fork)
+        joiner = Joiner(self.recorder, self.heap.reached, fork)
         variables = [joiner.variable(values) for values in zip(*(x.variables for x in outcomes), strict=True)]
         objects = {}
         for key in dict.fromkeys(key for outcome in outcomes for key in outcome.objects):
             versions = [self._contents(outcome, key) for outcome in outcomes]
-            objects[key] = versions[0].keys, self._join_contents(joiner, self._heap.reached[key], versions)
+            holder = self.heap.reached[key]
+            try:
+                objects[key] = versions[0].keys, self._join_contents(joiner, holder, versions)
+            except Refusal as refusal:
+                if not self._watcher.whole_call.is_only_a_cache(holder):
+                    raise
+                self._watcher.add_cache(holder, refusal)
         memory = [pair for outcome in outcomes for pair in outcome.memory.items()]
         uncertain = {each: held for each, held in memory if isinstance(held, Uncertain)}
         for each, _ in memory:
             if isinstance(each.contents, Uncertain):
                 uncertain[each] = each.contents
         written = list(dict.fromkeys(each for each, _ in memory if each not in uncertain))
-        return Plan(variables, objects, joiner.slots, written, uncertain)
+        return Plan(variables, objects, joiner.slots, written, uncertain, joiner.sources, fork)
 
     def _contents(self, outcome: Outcome, key: int) -> Contents:
-        return outcome.objects.get(key, self._heap.before[key])
+        return outcome.objects.get(key, self.heap.before[key])
 
     @staticmethod
     def _join_contents(joiner: Joiner, holder: Any, versions: Sequence[Contents]) -> list[Template]:
         if any(version.keys != versions[0].keys for version in versions):
+            if isinstance(holder, Buffer):
+                problem = f"cannot export a write to {describe(holder)} in a branch or a loop on data."
+                raise Refusal(problem, "Keep these values in a tensor.")
             raise Refusal(
                 f"cannot export a shared {type(holder).__name__} or object whose entries depend on data.",
                 "Create its entries before the branch or loop. A list may grow if only one local variable "
@@ -125,7 +161,10 @@ class State:
         try:
             return [joiner.join(values) for values in zip(*(x.values for x in versions), strict=True)]
         except Mismatch as mismatch:
-            problem = f"cannot export an item or attribute that is {mismatch.difference}, depending on data."
+            subject = (
+                f"{describe(holder)}, which" if isinstance(holder, Attribute) else "an item or attribute that"
+            )
+            problem = f"cannot export {subject} is {mismatch.difference}, depending on data."
             raise Refusal(problem, mismatch.advice) from None
 
     def hand_on(self, plan: Plan, outcome: Outcome) -> tuple[list[fx.Node], list[Origin]]:
@@ -178,7 +217,7 @@ class State:
 
     def receive(self, plan: Plan, nodes: Sequence[fx.Node], origins: Sequence[Sequence[Origin]]) -> None:
         """Sets the state from handed-on nodes. `origins` are what `hand_on` gave for each path."""
-        recorder, tensors = self.recorder, []
+        recorder, tensors = self.recorder, Received()
         for position, node in enumerate(nodes[: len(plan.slots)]):
             recorder.graphs.define_from(node)
             tensors.append(recorder.track(node.meta["val"], node))
@@ -193,6 +232,18 @@ class State:
             recorder.memories.replace(memory, uncertain)
         self._assign([template.make(tensors) for template in plan.variables])
         for key, (keys, templates) in plan.objects.items():
-            refill(
-                self._heap.reached[key], Contents(keys, [template.make(tensors) for template in templates])
+            refill(self.heap.reached[key], Contents(keys, [template.make(tensors) for template in templates]))
+        self._note_aliases(plan, tensors)
+
+    def _note_aliases(self, plan: Plan, received: Received) -> None:
+        aliases, condition = self._watcher.aliases, formula(plan.fork.condition) if plan.fork else None
+        for slot, sources in plan.sources.items():
+            is_shared = any(isinstance(x, Tensor) and self.recorder.is_in_scope(x) for x in sources)
+            aliases.add_tensor(Joined(received[slot], sources, condition), is_shared)
+        aliases.accept_changes()
+        made = [Joined(x, sources, condition) for x, sources in received.containers.values() if is_mutable(x)]
+        if made:
+            roots = [*map(read_cell, self.cells), *self._roots]
+            aliases.add_copies(
+                made, Heap(roots, self.cells).reached.keys() | self._watcher.whole_call.reached.keys()
             )

@@ -32,7 +32,7 @@ class _Scope:
 
 def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()) -> Any:
     with reentrant():
-        scope = _Scope([true_fn, false_fn])
+        scope = _Scope([true_fn, false_fn, operands])
         result = regions.branch(scope, truth(pred), lambda: true_fn(*operands), lambda: false_fn(*operands))
     return read(result, "the result of torch.cond")
 

@@ -14,21 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._export import lookups, sequences, spelling
-from latebind._export.frames import Frame, Generated
-from latebind._export.heap import read_cell
+from latebind._export import lookups, messages, sequences, spelling
+from latebind._export.frames import Frame, Generated, as_it_is, resolved
+from latebind._export.holders import read_cell
 from latebind._export.lists import GrowingList
 from latebind._export.recorder import active
-from latebind._export.sequences import Counted, as_counted, as_number, has_late_length
-from latebind._export.variables import is_traced, negation, read, truth
+from latebind._export.regions import assume
+from latebind._export.sequences import Counted, CountedIterator, as_counted, as_number, has_late_length
+from latebind._export.variables import id_, is_traced, negation, read, truth
 from latebind._torch_private.fake_tensors import SYMBOLIC
+from latebind._torch_private.symbols import require
 
 Function = Callable[..., Any]
 _PLAIN_TYPES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _len(items: Any) -> Any:
-    counted = as_counted(items)
+    counted = None if isinstance(items, CountedIterator) else as_counted(items)
     return len(items) if counted is None else counted.length
 
 
@@ -56,6 +58,8 @@ def _log(x: Tensor, base: Tensor | None = None) -> Tensor:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
+    if type(value) is spelling.StringFromData:
+        value = ""
     return isinstance(value, kinds) or isinstance(_PLAIN_TYPES.get(type(value), value), kinds)
 
 
@@ -66,7 +70,10 @@ def _all_items(frame: Frame, items: Any) -> Any:
     if isinstance(items, GrowingList):
         return items.copy()
     if has_late_length(items):
-        return frame.collect(items, lambda item: (lambda: True, lambda: item))
+        if isinstance(items, CountedIterator) and isinstance(items.items, GrowingList) and items.is_fresh():
+            items.position = items.items.size()
+            return items.items.copy()
+        return frame.collect(items, as_it_is)
     return list(items)
 
 
@@ -86,24 +93,28 @@ def _sorted(frame: Frame, items: Any, **how: Any) -> Any:
 
 
 def _map(frame: Frame, function: Function, *iterables: Any) -> Any:
-    return sequences.map_(callee(frame, function), *iterables)
+    return sequences.map_(callee(frame, function), *map(resolved, iterables))
 
 
 def _filter(frame: Frame, test: Function | None, items: Any) -> Any:
-    if not has_late_length(items):
+    if not has_late_length(items := resolved(items)):
         return filter(test, items)
-    return frame.collect(items, lambda item: (lambda: truth(test(item) if test else item), lambda: item))
+    return frame.generate(items, lambda item: (lambda: truth(test(item) if test else item), lambda: item))
 
 
 def _next(frame: Frame, items: Any, *default: Any) -> Any:
-    """A generator of unknown length has been collected."""
-    if not isinstance(items, GrowingList):
+    if not isinstance(items := resolved(items), CountedIterator) or not has_late_length(rest := items.rest()):
         return next(items, *default)
+    items.position += 1  # type: ignore[operator]
+    has_more = truth(rest.length > 0)  # type: ignore[operator]
     if not default:
-        return items.pop(0)
-    first = frame.choose(truth(items), lambda: items[0], lambda: default[0])
-    items.keep(slice(1, None))
-    return read(first, "this item")
+        assume(has_more, "StopIteration: the iterator has no more items")
+        return rest.item(0)
+    return read(frame.choose(has_more, lambda: rest.item(0), lambda: default[0]), "this item")
+
+
+def _counting(function: Function) -> Function:
+    return lambda *args, **kwargs: function(*map(resolved, args), **kwargs)
 
 
 def _divmod(a: Any, b: Any) -> Any:
@@ -114,13 +125,17 @@ def _sum(frame: Frame, items: Any, start: Any = 0) -> Any:
     items = _all_items(frame, items)
     if not isinstance(items, GrowingList):
         return sum((as_number(x) if isinstance(x, torch.SymBool) else x for x in items), start)
-    total = items.stacked().sum(0)
-    return start + (total.item() if items.of_numbers else total)
+    rows = items.stacked()
+    if items.of_numbers:
+        return start + rows.sum(0).item()
+    dtype = torch.result_type(rows.new_empty(rows.shape[1:]), start)
+    return start + rows.to(dtype).sum(0).to(dtype)
 
 
 def _any(frame: Frame, items: Any, wanted: bool = True) -> Any:
-    if has_late_length(items):
+    if has_late_length(items := resolved(items)):
         flags = (items if isinstance(items, Tensor) else _all_items(frame, items).stacked()) != 0
+        sequences.taken_over(items)  # Python would have stopped at the first match.
         return truth((flags == wanted).any())
     found: Any = False
     pairs = (
@@ -147,7 +162,10 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
     def extreme(frame: Frame, *args: Any, **kwargs: Any) -> Any:
         items = _all_items(frame, args[0]) if len(args) == 1 else args
         if isinstance(items, GrowingList) and not kwargs:
-            best = getattr(items.stacked(), plain.__name__)()
+            rows = items.stacked()
+            require(items.size() > 0, f"{plain.__name__}() of an empty sequence", ValueError)
+            # No comparison with NaN holds, so Python keeps one that comes first and passes over the rest.
+            best = getattr(torch.where(rows != rows, rows[:1], rows), plain.__name__)()
             return best.item() if items.of_numbers else best
         if kwargs or not any(map(is_traced, items)):
             return plain(items, **kwargs)
@@ -161,20 +179,21 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
     return extreme
 
 
-def _get(_: Frame, get: Any, key: Any, default: Any = None) -> Any:
-    spelling.refuse_if_among(key, get.__self__)
-    return get(key, default)
+def _hasattr(owner: Any, name: Any) -> bool:
+    return messages.refuse() if type(name) is spelling.StringFromData else hasattr(owner, name)
 
 
-def _hasattr(owner: Any, name: str) -> bool:
-    if isinstance(name, spelling.Spelled):
-        spelling.refuse_if_among(name, lookups.attribute_names(owner))
-    return hasattr(owner, name)
+def _format(_: Frame, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return spelling.format_method(method.__self__, *args, **kwargs)
+
+
+def _join(_: Frame, method: Any, items: Any) -> Any:
+    return spelling.join_method(method.__self__, items)
 
 
 def _extend(frame: Frame, extend: Any, items: Any) -> None:
     """A plain list cannot take an unknown number of items, so a GrowingList takes its place."""
-    if not has_late_length(items):
+    if not has_late_length(items := resolved(items)):
         return extend(items)
     # The variable, the bound method and this call's argument.
     is_private = sys.getrefcount(extend.__self__) == 3
@@ -192,11 +211,14 @@ _MATH = """
 _FUNCTIONS: dict[Any, Function] = {
     bool: _converting(bool, truth),
     divmod: _divmod,
-    enumerate: sequences.enumerate_,
+    enumerate: _counting(sequences.enumerate_),
     float: _converting(float, torch.sym_float),
+    format: spelling.format_,
     hasattr: _hasattr,
+    id: id_,
     int: _converting(int, torch.sym_int),
     isinstance: _isinstance,
+    iter: sequences.iter_,
     itertools.count: sequences.count_,
     len: _len,
     math.ceil: _converting(math.ceil, math.ceil),
@@ -205,6 +227,7 @@ _FUNCTIONS: dict[Any, Function] = {
     math.log: _in_double(math.log, _log),
     operator.index: _converting(operator.index, torch.sym_int),
     range: sequences.range_,
+    repr: spelling.repr_,
     reversed: sequences.reversed_,
     str: spelling.str_,
     torch.chunk: lambda input, chunks, dim=0: sequences.chunk(input, chunks, dim),
@@ -212,7 +235,7 @@ _FUNCTIONS: dict[Any, Function] = {
         tensor, split_size_or_sections, dim
     ),
     torch.unbind: sequences.unbind,
-    zip: sequences.zip_,
+    zip: _counting(sequences.zip_),
     **{getattr(math, name): _in_double(getattr(math, name), getattr(torch, name)) for name in _MATH.split()},
 }
 _WITH_FRAME: dict[Any, Function] = {
@@ -235,7 +258,7 @@ _METHODS: dict[str, Function] = {
     "tolist": sequences.tolist,
     "unbind": sequences.unbind,
 }
-_CONTAINER_METHODS: dict[str, Function] = {"dict.get": _get, "list.extend": _extend}
+_CONTAINER_METHODS: dict[str, Function] = {"list.extend": _extend, "str.format": _format, "str.join": _join}
 _BY_IDENTITY = {id(function): substitute for function, substitute in _FUNCTIONS.items()}
 _BY_IDENTITY_WITH_FRAME = {id(function): substitute for function, substitute in _WITH_FRAME.items()}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -72,6 +73,19 @@ def always_exits(body: Sequence[ast.stmt]) -> bool:
         or (isinstance(node, ast.If) and always_exits(node.body) and always_exits(node.orelse))
         for node in body
     )
+
+
+def copy_of(tree: ast.AST) -> ast.AST:
+    """`copy.deepcopy` would exceed the recursion limit on a long `elif` chain."""
+    nodes = list(ast.walk(tree))
+    copies = {id(node): copy.copy(node) for node in nodes}
+    for twin in copies.values():
+        for name, value in ast.iter_fields(twin):
+            is_list = isinstance(value, list)
+            setattr(
+                twin, name, [copies.get(id(x), x) for x in value] if is_list else copies.get(id(value), value)
+            )
+    return copies[id(tree)]
 
 
 def statements(text: str, at: ast.AST, **holes: Any) -> list[Any]:

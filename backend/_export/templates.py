@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from latebind._export.holders import ATOMS, has_native_state, slots_of
 from latebind._export.lists import GrowingList, gather
 from latebind._export.values import Conflict, Either, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula
@@ -48,10 +49,17 @@ class Slot:
     shape: tuple[Any, ...]  # of sympy expressions and Varying
 
 
+class Received(list[Tensor]):
+    """The tensors of a plan's slots, and the containers made of them so far, each with its sources."""
+
+    def __init__(self) -> None:
+        self.containers: dict[int, tuple[Any, Sequence[Any]]] = {}
+
+
 class Template(Protocol):
     def take(self, value: Any, filled: Filled) -> None: ...
 
-    def make(self, tensors: Sequence[Tensor]) -> Any: ...
+    def make(self, tensors: Received) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class Same:
     def take(self, value: Any, filled: Filled) -> None:
         return None
 
-    def make(self, tensors: Sequence[Tensor]) -> Any:
+    def make(self, tensors: Received) -> Any:
         return self.value
 
 
@@ -85,7 +93,7 @@ class Hole:
             value if is_tensor else torch.scalar_tensor(value, dtype=self.dtype, device=self.device)
         )
 
-    def make(self, tensors: Sequence[Tensor]) -> Any:
+    def make(self, tensors: Received) -> Any:
         if self.number is None:
             return tensors[self.slot]
         return tensors[self.slot].item() != 0 if self.number == torch.bool else tensors[self.slot].item()
@@ -108,7 +116,8 @@ def take_apart(value: Any) -> tuple[Any, list[Any]] | None:
         return (kind, len(items), context), list(items)
     if isinstance(value, Tensor | torch.nn.Module | Missing | type | list | dict | set) or callable(value):
         return None
-    if hasattr(value, "__dict__") and not isinstance(value, SYMBOLIC):
+    is_opaque = isinstance(value, ATOMS) or has_native_state(kind) or slots_of(kind)  # as a module is
+    if hasattr(value, "__dict__") and not is_opaque:
         return (kind, *vars(value)), list(vars(value).values())
     return None
 
@@ -132,16 +141,23 @@ def _put_together(example: Any, items: list[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Container:
+    """Variables that share a container on every path share its template, and so the one that it makes."""
+
     items: tuple[Template, ...]
-    example: Any = field(compare=False)
+    number: int
+    sources: Sequence[Any] = field(compare=False)  # the container on each path
 
     def take(self, value: Any, filled: Filled) -> None:
         if parts := take_apart(value):
             for template, item in zip(self.items, parts[1], strict=True):
                 template.take(item, filled)
 
-    def make(self, tensors: Sequence[Tensor]) -> Any:
-        return _put_together(self.example, [template.make(tensors) for template in self.items])
+    def make(self, tensors: Received) -> Any:
+        if self.number not in tensors.containers:
+            example = next(each for each in self.sources if each is not Missing.IGNORED)
+            made = _put_together(example, [template.make(tensors) for template in self.items])
+            tensors.containers[self.number] = made, self.sources
+        return tensors.containers[self.number][0]
 
 
 def split_partial(value: Any, otherwise: Missing | None) -> tuple[Any, Any]:
@@ -164,7 +180,7 @@ class Optional:
         self.value.take(value, filled)
         self.present.take(present, filled)
 
-    def make(self, tensors: Sequence[Tensor]) -> Any:
+    def make(self, tensors: Received) -> Any:
         return Partial(self.value.make(tensors), self.present.make(tensors), self.otherwise)
 
 
@@ -179,7 +195,7 @@ class Apart:
     def take(self, value: Any, filled: Filled) -> None:
         (self.first if value is self.sides.first else self.second).take(value, filled)
 
-    def make(self, tensors: Sequence[Tensor]) -> Any:
+    def make(self, tensors: Received) -> Any:
         return replace(self.sides, first=self.first.make(tensors), second=self.second.make(tensors))
 
 
@@ -189,14 +205,20 @@ class Growing:
     length: Hole
     axis: int | None
     of_numbers: bool
+    may_repeat: bool
+    number: int
     empty_shape: tuple[Any, ...] = field(compare=False)
+    sources: Sequence[Any] = field(compare=False)
 
     def take(self, value: Any, filled: Filled) -> None:
         if value is not Missing.IGNORED:
             self.head.take(gather(value, self.empty_shape, self.head, self.axis), filled)
             self.length.take(value.size() if isinstance(value, GrowingList) else len(value), filled)
 
-    def make(self, tensors: Sequence[Tensor]) -> Any:
-        head = self.head.make(tensors)
-        length = head.shape[0] if self.axis is None else self.length.make(tensors)
-        return GrowingList(head, length, self.axis, self.of_numbers)
+    def make(self, tensors: Received) -> Any:
+        if self.number not in tensors.containers:
+            head = self.head.make(tensors)
+            length = head.shape[0] if self.axis is None else self.length.make(tensors)
+            made = GrowingList(head, length, self.axis, self.of_numbers, self.may_repeat)
+            tensors.containers[self.number] = made, self.sources
+        return tensors.containers[self.number][0]

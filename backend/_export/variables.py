@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from latebind._export.interruptions import Disagreement
+from latebind._export import watching
+from latebind._export.interruptions import Disagreement, Refusal
 from latebind._export.joining import Fork
 from latebind._export.lists import GrowingList
 from latebind._export.recorder import active
 from latebind._export.regions import assume, decide
-from latebind._export.spelling import refuse_if_among
 from latebind._export.values import Conflict, Either, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind.lowering.errors import Location
@@ -96,13 +96,34 @@ def _holds_symbols(value: Any) -> bool:
     return type(value) in (tuple, list, torch.Size) and any(isinstance(item, SYMBOLIC) for item in value)
 
 
-def _refuse_equal_spelling(first: Any, second: Any) -> None:
-    refuse_if_among(first, [second])
-    refuse_if_among(second, [first])
+def is_(first: Any, second: Any) -> Any:
+    watcher = watching.current.get()
+    if watcher is None or not (watcher.aliases.is_joined(first) or watcher.aliases.is_joined(second)):
+        return first is second
+    recorder, answer = active.get(), watcher.aliases.same(first, second)
+    if answer is None or not recorder.graphs.knows(answer):
+        refuse_identity()
+    return decide(recorder.world.number(answer))
+
+
+def is_not(first: Any, second: Any) -> Any:
+    return negation(is_(first, second))
+
+
+def id_(value: Any) -> int:
+    if (watcher := watching.current.get()) and watcher.aliases.is_shared(value):
+        refuse_identity()
+    return id(value)
+
+
+def refuse_identity() -> NoReturn:
+    raise Refusal(
+        "cannot export this test of identity: which object this is depends on data.",
+        "Set a flag where the variable is assigned, and test that.",
+    )
 
 
 def eq(first: Any, second: Any) -> Any:
-    _refuse_equal_spelling(first, second)
     are_alike = any(isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list))
     if not (are_alike and (_holds_symbols(first) or _holds_symbols(second))):
         return first == second
@@ -112,13 +133,11 @@ def eq(first: Any, second: Any) -> Any:
 
 
 def ne(first: Any, second: Any) -> Any:
-    _refuse_equal_spelling(first, second)
     is_symbolic = _holds_symbols(first) or _holds_symbols(second)
     return negation(truth(eq(first, second))) if is_symbolic else first != second
 
 
 def contains(item: Any, container: Any) -> Any:
-    refuse_if_among(item, container)
     if isinstance(container, GrowingList):
         container = container.stacked()
     if isinstance(container, Tensor) and is_traced(container):

@@ -4,6 +4,8 @@ import dataclasses
 import gc
 import math
 
+import runpy
+
 import pytest
 import torch
 from export.harness import check, count_nodes
@@ -297,3 +299,14 @@ def test_functions_are_found_after_a_server_froze_the_collector():
         check(Decorated(), [(torch.ones(2),), (-torch.ones(3),)])
     finally:
         gc.unfreeze()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["if x < {0}: return x * {0}", "elif x < {0}: x = x * {0}"])
+def test_a_long_chain_of_decisions(line, tmp_path):
+    lines = ["def chain(x):", "if x < -5: return x", *map(line.format, range(130)), "return x"]
+    (tmp_path / "chain.py").write_text("\n ".join(lines))
+    check(
+        runpy.run_path(str(tmp_path / "chain.py"))["chain"],
+        [(torch.tensor(x),) for x in (1.0, 24.5, 127.0, 200.0)],
+    )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from export.harness import check
+from export.outcomes import assert_followed, assert_refused
 
 VALUES = [[3.0, -1.0, 4.0, 1.5, -5.0], [], [2.0], [-2.0], [9.0, 2.0, 6.0, 5.0, 3.5, 8.0, 0.5]]
 
@@ -81,3 +82,74 @@ def uneven_chunks(x):
 )
 def test_it_gives_eagers_results(function):
     check(function, [(torch.tensor(values),) for values in VALUES])
+
+
+def updates_each_item(x):
+    items = [value * 2 for value in x]
+    for item in items:
+        item.add_(1)
+    return torch.stack([*items, x.sum()])
+
+
+def updates_a_stack(x):
+    items = [x.sum(), *x]
+    torch.stack(items).add_(1)
+    return torch.stack(items)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        updates_each_item,
+        updates_a_stack,
+        lambda x: torch.tensor([*x.long().tolist(), 0.5]),
+        lambda x: torch.tensor([*(x > 0).tolist(), 2]),
+        lambda x: torch.tensor([*x.half().tolist(), 1e5 + 0.5]),
+        lambda x: torch.tensor([*x.to(torch.int8).tolist(), 300]),
+        lambda x: torch.arange(9.0)[[0, *x.abs().byte().tolist()]],
+        lambda x: sum([x.sum().abs().byte(), *(x.abs() * 60).byte()]),
+    ],
+)
+def test_items_are_pythons(function):
+    assert_followed(function)
+
+
+def updates_an_early_item(x):
+    items = [value * 2 for value in x]
+    items.append(x.sum())
+    items[0].add_(100)
+    return torch.stack(items)
+
+
+def updates_what_it_appended(x):
+    total, items = x.sum(), []
+    for value in x:
+        total += value
+        items.append(total)
+    return torch.stack(items)
+
+
+def updates_a_row_through_the_list(x):
+    y = x * 2
+    rows = list(y)
+    rows[0].zero_()
+    return y
+
+
+def updates_a_repeated_item(x):
+    items = [x.sum()] * len(x)
+    items[0].add_(1)
+    return torch.stack(items)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        updates_an_early_item,
+        updates_what_it_appended,
+        updates_a_row_through_the_list,
+        updates_a_repeated_item,
+    ],
+)
+def test_an_update_that_would_miss_a_copy_is_refused(function):
+    assert_refused(function, "in-place update")
