@@ -1,3 +1,8 @@
+import math
+import zlib
+from collections import defaultdict
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import settings
@@ -7,15 +12,49 @@ from support import RUNS_IN_EAGER, verifying_every_pass
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 
+TESTS = Path(__file__).parent
+# Their harnesses run graphs in eager or in the interpreter, unless a test is chosen to run as C++.
+_MAY_RUN_AS_CPP = ("capture", "export", "models")
+_AS_CPP = pytest.StashKey[bool]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-cpp",
+        type=float,
+        default=0.0,
+        metavar="SHARE",
+        help="run this share of each file of capture, export and model tests as C++, and mark them slow",
+    )
+
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", f"error:{RUNS_IN_EAGER}")
 
 
+def _seeded_part(items, share):
+    """The same tests in every run, and at least one of any share above 0."""
+    ordered = sorted(items, key=lambda item: zlib.crc32(item.name.encode()))
+    return ordered[: math.ceil(share * len(items))]
+
+
+def _choose_tests_to_run_as_cpp(items, share):
+    files = defaultdict(list)
+    for item in items:
+        if item.path.parent.name in _MAY_RUN_AS_CPP:
+            files[item.path].append(item)
+    for in_file in files.values():
+        for item in _seeded_part(in_file, share):
+            item.stash[_AS_CPP] = True
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    _choose_tests_to_run_as_cpp(items, config.getoption("--as-cpp"))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -25,6 +64,8 @@ def verified_passes():
 
 
 @pytest.fixture(autouse=True)
-def fresh_start():
+def fresh_start(request, monkeypatch):
     torch.manual_seed(0)
     torch._dynamo.reset()
+    if request.node.stash.get(_AS_CPP, False):
+        monkeypatch.setenv("LATEBIND_TEST_COMPILER", "native")

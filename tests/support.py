@@ -1,6 +1,7 @@
 """Runs a function through latebind and compares every call with eager PyTorch."""
 
 import copy
+import os
 from unittest import mock
 
 import torch
@@ -18,6 +19,11 @@ from latebind.lowering.verifier import InvalidProgram, verify
 
 # The warning of a frame that latebind gave up on. Its results are eager's, so no comparison would fail.
 RUNS_IN_EAGER = "(?s)latebind.*runs in eager"
+
+
+def runs_as_cpp():
+    """Whether the harnesses of capture and export build their graphs, as `--as-cpp` asks for some tests."""
+    return os.environ.get("LATEBIND_TEST_COMPILER") == "native"
 
 
 class Interpreted:

@@ -1,10 +1,8 @@
 """Compiles through capture and compares with eager.
 
-The ATen graphs run in eager, so that these tests are fast and blame capture alone. Set
-LATEBIND_TEST_COMPILER=native to send them through the real compiler instead.
+The ATen graphs run in eager, so that these tests are fast and blame capture alone. pytest's `--as-cpp`
+sends them through the real compiler instead.
 """
-
-import os
 
 import torch
 from torch.fx import Interpreter
@@ -12,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from latebind import _pipeline
 from latebind._registration import Backend
+from support import runs_as_cpp
 
 aten = torch.ops.aten
 
@@ -81,8 +80,7 @@ class Compiled:
     def _compile(self, graph, options, *, constant_inputs=()):
         self.graphs.append(graph)
         self.constant_inputs.append(constant_inputs)
-        native = os.environ.get("LATEBIND_TEST_COMPILER") == "native"
-        compiler = _pipeline.compile_aten_graph if native else run_in_eager
+        compiler = _pipeline.compile_aten_graph if runs_as_cpp() else run_in_eager
         return compiler(graph, options, constant_inputs=constant_inputs)
 
     def agrees(self, *args, grad=False, weights=(), tolerance=1e-4, reference=None):

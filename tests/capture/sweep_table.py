@@ -269,3 +269,8 @@ add(
 
 # By operator and masked dimension. The rank of the result depends on the data.
 REFUSED = {("squeeze", 0), ("squeeze", 1), ("cov", 0)}
+# Eager raises IndexError for a position beyond the late size. The captured graph raises RuntimeError.
+RAISES_RUNTIME_ERROR = {
+    *((name, 0) for name in ("select", "narrow", "assign_row")),
+    *((name, 1) for name in ("select", "trapezoid", "cross_entropy", "cross_entropy_smoothed", "nll_loss")),
+}

@@ -4,11 +4,11 @@ import os
 
 import pytest
 from capture.sweep import check_operator
-from capture.sweep_table import OPERATORS, REFUSED
+from capture.sweep_table import OPERATORS, RAISES_RUNTIME_ERROR, REFUSED
 
 from latebind.lowering.errors import CaptureError
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:(?!latebind):UserWarning")
 # The gradients of these take a path of our own, so they are always compared.
 GRADIENT_FORMS = (
     "batch_norm",
@@ -30,4 +30,5 @@ def test_operator(name, dim):
         with pytest.raises(CaptureError, match=r"sweep_table.py:\d+"):
             check_operator(OPERATORS[name], dim)
     else:
-        check_operator(OPERATORS[name], dim, gradient=ALL_GRADIENTS or name in GRADIENT_FORMS)
+        instead = RuntimeError if (name, dim) in RAISES_RUNTIME_ERROR else None
+        check_operator(OPERATORS[name], dim, ALL_GRADIENTS or name in GRADIENT_FORMS, instead)

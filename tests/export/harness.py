@@ -1,6 +1,7 @@
 """Runs an exported program in each way that it can be run, and compares every call with eager."""
 
 import copy
+import functools
 import io
 
 import torch
@@ -9,23 +10,29 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import latebind
 from latebind._export.flatten import Dimension, State, UserInput, flatten_program
+from latebind._options import Options
+from latebind._pipeline import compile_aten_graph
 from latebind.lowering import ir
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.interpreter import interpret
 from latebind.lowering.passes import optimise
 from latebind.lowering.verifier import verify
-from support import assert_agrees
+from support import assert_agrees, runs_as_cpp
 
 
 class Lowered:
-    """Called like the model. Runs the flattened program in the IR's interpreter."""
+    """Called like the model. Runs the flattened program in the IR's interpreter, or as C++."""
 
     def __init__(self, program):
         self.flat = flat = flatten_program(program)
-        self.ir = lower_graph(flat.graph, flat.constant_inputs)
-        verify(self.ir)
-        optimise(self.ir)
-        verify(self.ir)
+        if runs_as_cpp():
+            self.run = compile_aten_graph(flat.graph, Options(), constant_inputs=flat.constant_inputs)
+            self.ir = self.run.program
+        else:
+            self.ir = lower_graph(flat.graph, flat.constant_inputs)
+            verify(self.ir)
+            optimise(self.ir)
+            self.run = functools.partial(interpret, self.ir)
         fallbacks = [(op.target, op.reason) for op in ir.all_ops(self.ir.body) if isinstance(op, ir.Fallback)]
         assert not fallbacks, fallbacks
         self.held = {each.name: each.tensor.clone() for each in flat.inputs if isinstance(each, State)}
@@ -33,7 +40,7 @@ class Lowered:
     def __call__(self, *args, **kwargs):
         leaves, sizes = tree_leaves((args, kwargs)), {}
         arguments = [self._argument(each, leaves, sizes) for each in self.flat.inputs]
-        results, outputs = iter(interpret(self.ir, arguments)), []
+        results, outputs = iter(self.run(arguments)), []
         for leaf in range(self.flat.out_spec.num_leaves):
             result = next(results)
             if layout := self.flat.jagged_outputs.get(leaf):

@@ -9,6 +9,6 @@ from support import assert_agrees
 
 @torch.no_grad()
 def check_exported(model, calls):
-    """Fails on any fallback. The program runs in the IR's interpreter, as building C++ would show no more."""
+    """Fails on any fallback."""
     program = latebind.export(model, calls[0], dynamic_shapes=varying(calls))
     assert_agrees(Lowered(program), model, calls, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,38 @@
+"""Runs tests with a hook left out: python -m capture.without_hook HOOK TEST [HOOK TEST ...]
+
+Hooks are installed once, so each pair has a process of its own. They are forked, to import PyTorch only once.
+The last line has pytest's exit status for each. The hook `none` leaves them all in.
+"""
+
+import importlib
+import json
+import multiprocessing
+import sys
+
+import pytest
+import torch
+
+
+def run(hook, test):
+    assert "latebind._registration" not in sys.modules
+    if hook != "none":
+        importlib.import_module(f"latebind._torch_private.{hook}").install = lambda *args: None
+    sys.exit(pytest.main(["--quiet", "--tb=line", "--exitfirst", "-p", "no:cacheprovider", test]))
+
+
+def main(arguments):
+    torch.set_num_threads(1)  # Threads would not survive a fork.
+    for name in ("hypothesis", "torchvision", "latebind._pipeline", "latebind._capture.dynamo"):
+        importlib.import_module(name)
+    torch.compile(torch.sin, backend="aot_eager")(torch.ones(3, requires_grad=True))  # It imports much.
+    statuses = {}
+    for hook, test in zip(arguments[::2], arguments[1::2], strict=True):
+        process = multiprocessing.get_context("fork").Process(target=run, args=(hook, test))
+        process.start()
+        process.join()
+        statuses[hook] = process.exitcode
+    print(json.dumps(statuses))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

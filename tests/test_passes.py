@@ -1,0 +1,120 @@
+"""Every pass of every target does something that no other does, so deleting one fails a test here."""
+
+import functools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from int8.layers import Layer, rounded
+
+import latebind
+from latebind._export.flatten import UserInput, flatten_program
+from latebind.lowering import passes
+from latebind.lowering.boundary import lower_graph
+from latebind.lowering.interpreter import interpret
+from latebind.lowering.printer import program_text
+from support import assert_agrees
+
+TARGETS = {
+    "cpu": (passes.cpu_passes, passes.Tuning()),
+    "device": (passes.device_passes, passes.Tuning(mask_scatters=True, is_device=True)),
+}
+
+
+class Quantised(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Layer(F.linear, 8, 4)
+
+    def forward(self, x):
+        return self.layer(rounded(x, 0.03, 2))
+
+
+def scaled_by_first(x):
+    kept = x[x > 0].cumsum(0)
+    return (kept[:1] * kept).sum()
+
+
+def two_counts(x):
+    return x[x > 0].cumsum(0), x[x < 0].cumsum(0)
+
+
+# For each pass: a function of a matrix, and a pattern that the final IR has only if that pass has run.
+EFFECTS = {
+    "use_int8_kernels": (Quantised(), r"int8_linear"),
+    # The unused indices would be a second reader of `exp`.
+    "remove_dead_code": (lambda x: x.exp().cummax(0).values, r"scan[^\n]*exp"),
+    "inline_maps": (lambda x: x.sin().cumsum(0), r"scan[^\n]*sin"),
+    "merge_maps": (lambda x: (x.sin(), x.cos()), r"map sin[^\n]*, cos"),
+    "fuse_filters": (lambda x: x[x > 0].sum(), r"\A(?!.*filter)"),
+    "keep_scalars_in_kernels": (lambda x: x.cumsum(0) * (x > 0).sum().item(), r"\A(?!.*\bu0\b)"),
+    "move_thresholds": (lambda x: x.sigmoid() > 0.3, r"-0\.847"),
+    "short_circuit_filters": (lambda x: ((x.sin() > x.cos()) & (x > 1)).nonzero(), r"sin[^\n]* if \(1 <"),
+    "defer_normalisers": (lambda x: (x.T.softmax(1) * x.T).sum(1), r"/ maximum\("),
+    "resolve_conflicts": (lambda x: x.index_put(((x[:, 0] > 0).long(),), x), r"scatter.*scatter"),
+    "hoist_sizes": (two_counts, r"filter.*filter.*scan.*scan"),
+    "choose_layouts": (lambda x: x.T @ x, r"\{[^\n]*= view"),
+    "fold_epilogues": (lambda x: F.linear(x, torch.ones(5, 4)).relu(), r"matmul[^\n]*epilogue"),
+    "pack_operands": (lambda x: (x[:, None] - x).abs().sum(-1), r"f32\[4, \w+\] = map"),
+    "guard_hoisted_loads": (scaled_by_first, r"\[0\] if \(0 < u0\)"),
+    "shape_reductions": (lambda x: x.sum(), r"8192"),
+    "elide_copies": (lambda x: x.cumsum(0), r"\A(?!.*map)"),
+    "plan_memory": (lambda x: x.cumsum(0).sum(1), r"free"),
+}
+
+
+def names_in(steps):
+    for step in steps:
+        if isinstance(step, passes.Repeat):
+            yield from names_in([*step.passes, *step.cleanup])
+        else:
+            yield step.name
+
+
+ONLY_CPU = {"use_int8_kernels", "fold_epilogues", "pack_operands"}
+ONLY_DEVICE = {"resolve_conflicts", "hoist_sizes"}
+CASES = [
+    *(("cpu", name) for name in EFFECTS if name not in ONLY_DEVICE),
+    *(("device", name) for name in EFFECTS if name not in ONLY_CPU),
+]
+
+
+def test_every_pass_has_a_case():
+    listed = {(target, name) for target, (steps, tuning) in TARGETS.items() for name in names_in(steps(tuning))}
+    assert listed == set(CASES)
+
+
+@functools.cache
+def flattened(function):
+    shapes = ({0: torch.export.Dim("rows")},)
+    return flatten_program(latebind.export(function, (torch.randn(5, 4),), dynamic_shapes=shapes))
+
+
+def optimised(function, target):
+    flat = flattened(function)
+    program = lower_graph(flat.graph, flat.constant_inputs)
+    passes.optimise(program, TARGETS[target][1])
+    return program
+
+
+@pytest.mark.parametrize(("target", "name"), CASES)
+def test_a_pass_has_its_effect(target, name, monkeypatch):
+    function, pattern = EFFECTS[name]
+    program, inputs = optimised(function, target), flattened(function).inputs
+
+    def run(x):
+        return interpret(program, [x if isinstance(each, UserInput) else each.tensor for each in inputs])
+
+    assert_agrees(run, function, [(torch.randn(rows, 4),) for rows in (0, 1, 9)], rtol=1e-4, atol=1e-4)
+    text = program_text(program, locations=False)
+    assert re.search(pattern, text, re.DOTALL), text
+
+    original = passes.Pass.run
+    monkeypatch.setattr(passes.Pass, "run", lambda each, *rest: each.name != name and original(each, *rest))
+    try:
+        text = program_text(optimised(function, target), locations=False)
+    except ValueError:
+        assert name == "choose_layouts"  # Later passes cannot run without strides.
+    else:
+        assert not re.search(pattern, text, re.DOTALL), f"the pattern does not need the pass:\n{text}"
