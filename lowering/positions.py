@@ -43,7 +43,11 @@ def affine(parts: Iterable[tuple[Expr, SizeLike]], constant: SizeLike = 0) -> Ex
     for part, scale in parts:
         inner, offset = split(part)
         if not inner and _product_may_wrap(offset, scale):  # As a size, it would be taken for exact.
-            inner, offset, scale = {Apply("mul", (part, from_size(scale)), torch.int64): sizes.ONE}, sizes.ZERO, 1
+            inner, offset, scale = (
+                {Apply("mul", (part, from_size(scale)), torch.int64): sizes.ONE},
+                sizes.ZERO,
+                1,
+            )
         constant = constant + offset * scale
         for atom, coefficient in inner.items():
             terms[atom] = terms.get(atom, sizes.ZERO) + sizes.size(coefficient * scale)

@@ -15,10 +15,10 @@ from latebind.lowering.expr import Const, Expr
 from latebind.lowering.scalar import apply, eq, ne, where
 
 # Where these give infinity they overflow. Any other function is then outside its domain, as log(0) is.
-_GROWING = frozenset("cosh exp exp2 expm1 hypot pow sinh".split())
-_TOTAL = frozenset("asinh atan atan2 copysign erf erfc fabs tanh".split())
+_GROWING = frozenset(["cosh", "exp", "exp2", "expm1", "hypot", "pow", "sinh"])
+_TOTAL = frozenset(["asinh", "atan", "atan2", "copysign", "erf", "erfc", "fabs", "tanh"])
 MATH_FUNCTIONS = (
-    _GROWING | _TOTAL | frozenset("acos acosh asin atanh cos fmod log log10 log1p log2 sin sqrt tan".split())
+    _GROWING | _TOTAL | frozenset(["acos", "acosh", "asin", "atanh", "cos", "fmod", "log", "log10", "log1p", "log2", "sin", "sqrt", "tan"])
 )
 
 
@@ -60,7 +60,9 @@ def call_math(b: Builder, name: str, *operands: Expr) -> Expr:
     is_in_range = ne(apply("abs", result), math.inf) | _any(~is_finite(x) for x in operands)
     if name == "pow":
         is_defined &= is_in_range | ne(operands[0], 0)
-    b.check(is_defined if name in _GROWING else is_defined & is_in_range, "math domain error", error=ValueError)
+    b.check(
+        is_defined if name in _GROWING else is_defined & is_in_range, "math domain error", error=ValueError
+    )
     if name in _GROWING:
         b.check(is_in_range, "math range error", error=OverflowError)
     return result
@@ -83,7 +85,9 @@ def round_to_digits(x: Expr, digits: Expr) -> Expr:
     That is exact up to 22 digits either way, which is as far as a float holds powers of ten.
     """
     count = scalar.minimum(apply("abs", digits), 308.0)
-    unit = scalar.lift(float(10 ** int(count.value))) if isinstance(count, Const) else apply("pow", 10.0, count)
+    unit = (
+        scalar.lift(float(10 ** int(count.value))) if isinstance(count, Const) else apply("pow", 10.0, count)
+    )
     size = apply("abs", x)
     rounded = where(digits < 0, _to_multiple(size, unit), _to_fraction(size, unit))
     return where(is_finite(x) & (digits <= 308), apply("copysign", rounded, x), x)

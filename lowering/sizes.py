@@ -273,7 +273,9 @@ def _atom_magnitude(atom: Size) -> int:
         return min(map(magnitude, atom.args))
     least = _least(atom)
     if isinstance(atom, Max) and least is not None:  # max(min(n, size), 0) is as small as the size
-        highs = [min(map(magnitude, _upper_bounds(x))) if isinstance(x, Min) else magnitude(x) for x in atom.args]
+        highs = [
+            min(map(magnitude, _upper_bounds(x))) if isinstance(x, Min) else magnitude(x) for x in atom.args
+        ]
         return max(abs(least), *highs)
     return max(map(magnitude, atom.args))
 

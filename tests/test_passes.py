@@ -81,7 +81,9 @@ CASES = [
 
 
 def test_every_pass_has_a_case():
-    listed = {(target, name) for target, (steps, tuning) in TARGETS.items() for name in names_in(steps(tuning))}
+    listed = {
+        (target, name) for target, (steps, tuning) in TARGETS.items() for name in names_in(steps(tuning))
+    }
     assert listed == set(CASES)
 
 

@@ -24,7 +24,9 @@ def amended(table: Mapping[OpOverload, Function]) -> dict[OpOverload, Function]:
         aten.max_unpool2d.default: _check_unpooled_positions,
         aten.max_unpool3d.default: _check_unpooled_positions,
     }
-    checked = {op: functools.partial(_checked, check, table[op]) for op, check in checks.items() if op in table}
+    checked = {
+        op: functools.partial(_checked, check, table[op]) for op, check in checks.items() if op in table
+    }
     losses = dict.fromkeys((aten.nll_loss_forward.default, aten.nll_loss2d_forward.default), _nll_loss)
     return {**table, **checked, **losses}
 

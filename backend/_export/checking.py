@@ -43,7 +43,11 @@ def _written(program: ExportedProgram) -> set[str]:
 def check_example(traced: Traced, leaves: Sequence[Leaf]) -> None:
     """Refuses an example whose memory is not as the trace assumed. It runs nothing."""
     names = traced.program.graph_signature.input_specs[-len(leaves) :] if leaves else []
-    given = {spec.arg.name: x.example for spec, x in zip(names, leaves, strict=True) if isinstance(x.example, Tensor)}
+    given = {
+        spec.arg.name: x.example
+        for spec, x in zip(names, leaves, strict=True)
+        if isinstance(x.example, Tensor)
+    }
     for node in _calls(traced.program, REQUIRE_CONTIGUOUS):
         if not given[node.args[0].name].is_contiguous():
             advice = "Make the argument contiguous, or use `.clone()` there, which always copies."
@@ -51,7 +55,9 @@ def check_example(traced: Traced, leaves: Sequence[Leaf]) -> None:
     written = _written(traced.program)
     state = [kept.in_eager() for kept in traced.state.values()]
     for name, example in given.items():
-        others = [*(x for other, x in given.items() if other != name), *traced.held] if name in written else state
+        others = (
+            [*(x for other, x in given.items() if other != name), *traced.held] if name in written else state
+        )
         if any(overlap(example, other) for other in others):
             raise CaptureError(
                 f"cannot export for this example: `{name}` shares memory with another argument or with the "
@@ -88,7 +94,9 @@ def compare_with_eager(traced: Traced, leaves: Sequence[Leaf], eager: Eager) -> 
         problem = f"in {name}, {describe(actual[name], expected[name])}"
     else:
         return []
-    raise CaptureError(f"the exported program differs from eager on the example: {problem}.", traced.location, _ADVICE)
+    raise CaptureError(
+        f"the exported program differs from eager on the example: {problem}.", traced.location, _ADVICE
+    )
 
 
 def _unexplained(

@@ -29,7 +29,11 @@ def _as_tensors(actual: Any, expected: Any) -> tuple[Any, Any]:
     is_number = isinstance(actual, _NUMBERS) or isinstance(expected, _NUMBERS)
     actual, expected = _dense(actual), _dense(expected)
     if is_number and isinstance(actual, Tensor) and isinstance(expected, Tensor):
-        expected = expected.to(actual.device, actual.dtype) if torch.can_cast(expected.dtype, actual.dtype) else expected
+        expected = (
+            expected.to(actual.device, actual.dtype)
+            if torch.can_cast(expected.dtype, actual.dtype)
+            else expected
+        )
     return actual, expected
 
 

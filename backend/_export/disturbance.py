@@ -62,17 +62,26 @@ class _Disturbance(TorchDispatchMode):
         # A value that lies on a threshold crosses it in one of the first two trials.
         signs: Any = 1 - 2 * self._trial
         if self._trial > 1:
-            signs = torch.randint(-1, 2, value.shape, generator=self._generator, device="cpu").to(value.device)
+            signs = torch.randint(-1, 2, value.shape, generator=self._generator, device="cpu").to(
+                value.device
+            )
         step = torch.finfo(value.dtype).eps * (_EPSILONS if value.element_size() > 2 else 1)
-        moved = (value * (1 + signs * step)).to(value.dtype) if self._trial <= 1 else value + value * step * signs
+        moved = (
+            (value * (1 + signs * step)).to(value.dtype) if self._trial <= 1 else value + value * step * signs
+        )
         return torch.where(moved.isfinite(), moved, value)
 
     def _sorted(self, tensor: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        dim, descending = given.get("dim", -1), given.get("largest", True) if "k" in given else given.get("descending", False)
+        dim, descending = (
+            given.get("dim", -1),
+            given.get("largest", True) if "k" in given else given.get("descending", False),
+        )
         if tensor.dim() == 0:
             return tensor.sort()
         is_reversed = self._trial % 2 == 1
-        values, indices = (tensor.flip(dim) if is_reversed else tensor).sort(dim=dim, descending=descending, stable=True)
+        values, indices = (tensor.flip(dim) if is_reversed else tensor).sort(
+            dim=dim, descending=descending, stable=True
+        )
         indices = tensor.shape[dim] - 1 - indices if is_reversed else indices
         count = given.get("k", tensor.shape[dim])
         return values.narrow(dim, 0, count).contiguous(), indices.narrow(dim, 0, count).contiguous()

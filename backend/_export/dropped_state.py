@@ -31,7 +31,9 @@ class Change:
 
 
 def _forgotten(name: str, may_be_cache: bool = False) -> Change:
-    return Change(f"the model changes {name}, but each exported call starts from its present value", may_be_cache)
+    return Change(
+        f"the model changes {name}, but each exported call starts from its present value", may_be_cache
+    )
 
 
 class Watch:
@@ -48,7 +50,10 @@ class Watch:
             if iterators.position(iterator) != before:
                 found.append(_forgotten(_name_of(iterator, self._model)))
         for name, heap in self._arguments.items():
-            if any(key not in self._model.before and _differences(heap, key, new) for key, new in heap.changes().items()):
+            if any(
+                key not in self._model.before and _differences(heap, key, new)
+                for key, new in heap.changes().items()
+            ):
                 notice = f"the model changes its argument `{name}`, but an exported call does not"
                 found.append(Change(f"{notice}. Return the new value, or update its tensors in place"))
         return found
@@ -72,7 +77,9 @@ class Watch:
             fills_table = any(isinstance(new, Tensor) for _, _, new in changed)
             for name, old, new in changed:
                 is_flag = isinstance(old, _PLAIN) and not fills_table
-                is_cache = not is_flag and new is not Missing.UNBOUND and _is_constant(recorder, new, variable)
+                is_cache = (
+                    not is_flag and new is not Missing.UNBOUND and _is_constant(recorder, new, variable)
+                )
                 is_attribute = isinstance(name, str) and name.isidentifier()
                 yield _forgotten(f"`{name}`" if is_attribute else _name_of(heap.reached[key], heap), is_cache)
 
@@ -122,7 +129,11 @@ def _is_constant(recorder: Recorder, value: Any, variable: set[fx.Node]) -> bool
             return False
         if isinstance(part, FakeTensor):
             node = recorder.view_of(part).memory.contents
-            if not (recorder.is_in_scope(part) and isinstance(node, fx.Node) and is_same_in_every_call(node, variable)):
+            if not (
+                recorder.is_in_scope(part)
+                and isinstance(node, fx.Node)
+                and is_same_in_every_call(node, variable)
+            ):
                 return False
     return True
 
@@ -144,7 +155,11 @@ def _second_call_is_as_first(eager: Eager) -> bool:
             after_first = Heap([eager.model])
             try:
                 second = run.observe(run.call())
-                changed = [x for key, new in after_first.changes().items() for x in _differences(after_first, key, new)]
+                changed = [
+                    x
+                    for key, new in after_first.changes().items()
+                    for x in _differences(after_first, key, new)
+                ]
             finally:
                 after_first.restore()
     except Exception:

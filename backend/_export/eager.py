@@ -94,7 +94,9 @@ def copied(values: Any) -> Any:
         if storage_key(value) not in storages:
             storages[storage_key(value)] = value.untyped_storage().clone()
         layout = value.storage_offset(), value.shape, value.stride()
-        return torch.empty(0, dtype=value.dtype, device=value.device).set_(storages[storage_key(value)], *layout)
+        return torch.empty(0, dtype=value.dtype, device=value.device).set_(
+            storages[storage_key(value)], *layout
+        )
 
     return tree_map(copy, values)
 
@@ -161,7 +163,9 @@ class Run:
         found = [*(tensor for _, tensor in held_tensors_by_place(heap)), *eager.also_held]
         tensors = [x for x in {id(x): x for x in found}.values() if has_data(x)]
         self._views = [(tensor, tensor.data) for tensor in tensors]
-        self._generators = [(x, x.get_state()) for x in heap.reached.values() if isinstance(x, torch.Generator)]
+        self._generators = [
+            (x, x.get_state()) for x in heap.reached.values() if isinstance(x, torch.Generator)
+        ]
         for tensor in tensors:
             # Batch norm and NumPy write without saying so. Parameters are too many to copy in advance.
             if not isinstance(tensor, torch.nn.Parameter):

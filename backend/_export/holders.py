@@ -30,7 +30,12 @@ ATOMS = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     *(logging.Logger, logging.Handler, logging.LoggerAdapter, sympy.Basic, *SYMBOLIC),
     *(torch.dtype, torch.device, torch.Size, torch.fx.Graph, torch.fx.Node),
-    *(random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator),  # `ambient.py` has these
+    *(
+        random.Random,
+        np.random.Generator,
+        np.random.RandomState,
+        np.random.BitGenerator,
+    ),  # `ambient.py` has these
 )
 # Built-in classes whose whole state is their items and attributes.
 _TRANSPARENT = (

@@ -38,7 +38,15 @@ _TAKE_SIZES: dict[Any, int] = {
 }
 
 # Functions that return a view for some strides, and a copy for others.
-_RESHAPES = (torch.flatten, torch.ravel, torch.reshape, Tensor.flatten, Tensor.ravel, Tensor.reshape, Tensor.reshape_as)
+_RESHAPES = (
+    torch.flatten,
+    torch.ravel,
+    torch.reshape,
+    Tensor.flatten,
+    Tensor.ravel,
+    Tensor.reshape,
+    Tensor.reshape_as,
+)
 _READ_STRIDES = (torch.as_strided, Tensor.as_strided, Tensor.as_strided_)
 _SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
 

@@ -57,14 +57,18 @@ def _holders(functions: list[Any], stand_ins: tuple[type, ...]) -> list[Any]:
     counts = (*map(id, functions), *map(sys.getrefcount, functions))
     if counts in _last_search:
         return _last_search[counts]
-    found = [each for each in gc.get_referrers(*functions) if type(each) not in stand_ins and each is not functions]
+    found = [
+        each for each in gc.get_referrers(*functions) if type(each) not in stand_ins and each is not functions
+    ]
     # A tuple cannot be changed, but a function's defaults can be given another.
     owners = gc.get_referrers(*(each for each in found if isinstance(each, tuple | dict)))
     holders = [each for each in found if not isinstance(each, tuple)]
     holders += [each for each in owners if issubclass(type(each), type | types.FunctionType)]
     if gc.get_freeze_count():  # The search leaves those objects out.
         holders += [vars(module) for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
-    holders = [each for each in holders if not isinstance(each, dict) or not _is_class_namespace(each, holders)]
+    holders = [
+        each for each in holders if not isinstance(each, dict) or not _is_class_namespace(each, holders)
+    ]
     holders = [each for each in holders if not isinstance(each, types.FunctionType) or each.__defaults__]
     _last_search.clear()
     if all(map(_is_permanent, holders)):  # Nothing else may be kept alive from here.

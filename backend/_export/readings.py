@@ -21,7 +21,13 @@ from latebind._torch_private.symbols import tree_leaves
 # The clocks that a program can read, and whether each is monotonic.
 _FOLLOWED = {"time.time": False, "time.monotonic": True, "time.perf_counter": True}
 # These read the clock only if they are given no time, which is the argument at this position.
-_TIME_ARGUMENT = {"time.asctime": 0, "time.ctime": 0, "time.gmtime": 0, "time.localtime": 0, "time.strftime": 1}
+_TIME_ARGUMENT = {
+    "time.asctime": 0,
+    "time.ctime": 0,
+    "time.gmtime": 0,
+    "time.localtime": 0,
+    "time.strftime": 1,
+}
 _UNIT_DRAWS = ("rand", "random", "random_sample")
 _CLOCK_ADVICE = "Use time.time, time.monotonic or time.perf_counter, which a program reads when it runs."
 _DRAW_ADVICE = "Draw with torch.rand or another of PyTorch's functions, or pass the value in as a tensor."
@@ -155,6 +161,8 @@ def _bounds(reading: Reading) -> tuple[float, float] | None:
     """With these, a comparison with a probability of 0 is decided."""
     if reading.method == "uniform" and len(reading.args) == 2:
         return float(min(reading.args)), float(max(reading.args))
-    if reading.method in _UNIT_DRAWS or (reading.method == "uniform" and not (reading.args or reading.kwargs)):
+    if reading.method in _UNIT_DRAWS or (
+        reading.method == "uniform" and not (reading.args or reading.kwargs)
+    ):
         return 0.0, 1 - torch.finfo(torch.float64).eps / 2
     return None

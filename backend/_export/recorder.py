@@ -97,7 +97,9 @@ class Recorder(TorchDispatchMode):
     def pick(self, vector: Tensor, positions: Tensor) -> Tensor:
         """`vector[positions]`, as a view."""
         parent, like = self.view_of(vector), self.world.tensor(positions.shape, vector.dtype, vector.device)
-        view = View(parent.memory, self.graphs.region, like, parent, aten.index.Tensor, ([self.node_of(positions)],))
+        view = View(
+            parent.memory, self.graphs.region, like, parent, aten.index.Tensor, ([self.node_of(positions)],)
+        )
         self._views[id(like)] = like, view
         return like
 
@@ -117,7 +119,10 @@ class Recorder(TorchDispatchMode):
             raise Refusal("cannot export an assignment to `.data` in a branch or a loop on data.", advice)
         if not is_alike(tensor, value):
             raise Refusal("cannot export an assignment to `.data` that changes a shape or a dtype.", advice)
-        if any(old.memory is memory and old.like is tensor for memory in self.inputs.values()) and not old.parent:
+        if (
+            any(old.memory is memory and old.like is tensor for memory in self.inputs.values())
+            and not old.parent
+        ):
             self.rebound.setdefault(id(tensor), (old.memory, tensor))
         elif id(tensor) not in self.rebound and any(fake is tensor for _, fake in self._fakes.values()):
             raise Refusal("cannot export an assignment to `.data` of a tensor that shares memory.", advice)

@@ -74,7 +74,9 @@ class Sharing:
         held = [(tensor, byte_range(tensor)) for tensor in recorder.held.values()] if written else []
         for tensor in written:
             own = byte_range(tensor)
-            others = [x for x, span in held if x is not tensor and intersect(own, span) and overlap(tensor, x)]
+            others = [
+                x for x, span in held if x is not tensor and intersect(own, span) and overlap(tensor, x)
+            ]
             if not others:
                 continue
             members = [tensor, *others]
@@ -95,7 +97,11 @@ class Sharing:
         grouped = {id(member) for group in self._groups for member in group.members}
         count = len(self._copies)
         for each in assigned:
-            if each.place is None or each.old is None or (counts[id(each.old)] < 2 and id(each.old) not in grouped):
+            if (
+                each.place is None
+                or each.old is None
+                or (counts[id(each.old)] < 2 and id(each.old) not in grouped)
+            ):
                 continue
             if each.memory.was_written:
                 raise self._refusal(f"both reassigns `{each.place.key}` and updates memory that it shares")
@@ -165,10 +171,14 @@ def require_at_run_time(inputs: Inputs, held: Sequence[Held]) -> None:
                 problem = f"cannot export a model whose result depends on the strides of {name}."
                 raise Refusal(problem, "Make that tensor contiguous, or use `.clone()` here.", location)
             if node in arguments:
-                message = f"`{node.name}` must be contiguous, since the result depends on its strides ({location})"
+                message = (
+                    f"`{node.name}` must be contiguous, since the result depends on its strides ({location})"
+                )
                 root.call(REQUIRE_CONTIGUOUS, (node, message), None)
         for node in arguments:
-            others = [each for each in arguments if each is not node] if recorder.inputs[node].was_written else []
+            others = (
+                [each for each in arguments if each is not node] if recorder.inputs[node].was_written else []
+            )
             if others or state:
                 message = f"`{node.name}` must have memory of its own, since the model writes to memory that it shares"
                 root.call(REQUIRE_DISJOINT, (node, [*others, *state], message), None)

@@ -18,7 +18,15 @@ from torch.export import ExportedProgram
 from latebind._capture import hooks
 from latebind._capture.mode import FormMode
 from latebind._capture.table import REPLACEMENTS
-from latebind._export import ambient, dropped_state, interruptions, outputs, sharing, structured, unpredictable
+from latebind._export import (
+    ambient,
+    dropped_state,
+    interruptions,
+    outputs,
+    sharing,
+    structured,
+    unpredictable,
+)
 from latebind._export.answers import Answers
 from latebind._export.assembly import Convention, Held, assemble
 from latebind._export.assignments import assignments
@@ -201,7 +209,9 @@ class _Tracer:
 
     def _failure(self, error: Exception) -> CaptureError:
         problem = f"cannot trace this line, which fails with {type(error).__name__}: {error}"
-        advice = "Export runs the model on tensors that have no data, so only PyTorch's operators can use them."
+        advice = (
+            "Export runs the model on tensors that have no data, so only PyTorch's operators can use them."
+        )
         if (origin := self._readings.last_opaque) is not None:
             advice += f"\nNor can it follow `{origin.call}` ({origin.location}). {origin.advice}"
         return CaptureError(problem, origin_of(error) or self._location, advice)

@@ -43,7 +43,9 @@ lowers("full_like fill.Scalar fill.Tensor")(lambda b, x, fill, *_: full(b, x.sha
 
 @lowers("scalar_tensor")
 def scalar_tensor(b: Builder, fill: Any, *_: Any) -> Value:
-    if isinstance(fill, Expr) and b.dtype.is_floating_point:  # `torch.tensor(v)` is traced so, and never raises.
+    if (
+        isinstance(fill, Expr) and b.dtype.is_floating_point
+    ):  # `torch.tensor(v)` is traced so, and never raises.
         return b.full((), b.dtype, fill)
     return full(b, (), fill)
 

@@ -253,7 +253,14 @@ lowers("scatter_add")(lambda *args: scatter(*args, "add"))
 
 
 def _scatter_slices(
-    b: Builder, x: Value, dim: int, positions: Value, source: Value, alpha: Any, *how: Any, as_scatter: bool = False
+    b: Builder,
+    x: Value,
+    dim: int,
+    positions: Value,
+    source: Value,
+    alpha: Any,
+    *how: Any,
+    as_scatter: bool = False,
 ) -> Value:
     flat, source, along = flatten(b, positions), at_least_1d(b, source), axis(dim, x.rank)
     domain = replaced(at_least_1d(b, x).shape, along, flat.numel)

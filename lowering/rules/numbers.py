@@ -235,7 +235,9 @@ def _compared(function: str, x: Any, y: Any) -> Expr:
     if isinstance(whole, int):
         excess = scalar.lift(1 if whole > float(whole) else -1)
     else:
-        difference = scalar.cast(whole, torch.int64) - scalar.cast(scalar.minimum(real, 2.0**63 - 1024), torch.int64)
+        difference = scalar.cast(whole, torch.int64) - scalar.cast(
+            scalar.minimum(real, 2.0**63 - 1024), torch.int64
+        )
         excess = scalar.where(real < 2.0**63, difference, -1)
     exactly = scalar.apply(function, *((0, excess) if _is_float(x) else (excess, 0)))
     return scalar.where(scalar.eq(first, second), exactly, roughly)

@@ -266,9 +266,13 @@ def _division(function: str, on_floats: Formula) -> Callable[[Builder, Any, Any]
     return rule
 
 
-_floor_divide = lowers("floor_divide floor_divide.Scalar")(_division("floor_div", python_floats.floor_division))
+_floor_divide = lowers("floor_divide floor_divide.Scalar")(
+    _division("floor_div", python_floats.floor_division)
+)
 _trunc_divide = _division("trunc_div", lambda x, y: apply("trunc", x / y))
-lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(_division("remainder", python_floats.remainder))
+lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(
+    _division("remainder", python_floats.remainder)
+)
 lowers("fmod.Tensor fmod.Scalar")(_division("fmod", _function("fmod")))
 
 

@@ -52,7 +52,9 @@ def test_each_of_those_tests_fails_without_its_hook():
     pairs = {"none": NEEDED_BY["branch_results"], **NEEDED_BY}
     arguments = [word for hook, test in pairs.items() for word in (hook, str(TESTS / test))]
     command = [sys.executable, "-m", "capture.without_hook", *arguments]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(TESTS)}, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(TESTS)}, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     expected = {"none": pytest.ExitCode.OK} | dict.fromkeys(NEEDED_BY, pytest.ExitCode.TESTS_FAILED)
     assert json.loads(result.stdout.splitlines()[-1]) == expected, result.stdout

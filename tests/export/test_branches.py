@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import math
-
 import runpy
 
 import pytest

@@ -46,7 +46,9 @@ DRAWS = {
 
 def states():
     numpy = [np.random.get_state()[1:3], LEGACY.get_state()[1:3]]
-    return repr([random.getstate(), PYTHON.getstate(), NUMPY.bit_generator.state, numpy]), torch.get_rng_state().tolist()
+    return repr(
+        [random.getstate(), PYTHON.getstate(), NUMPY.bit_generator.state, numpy]
+    ), torch.get_rng_state().tolist()
 
 
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)

@@ -72,7 +72,7 @@ def returns_in_finally(x):
     try:
         x = raises(x)
     finally:
-        return x  # noqa: B012, SIM107
+        return x  # noqa: B012
 
 
 def translates(x):

@@ -180,7 +180,9 @@ def writes_a_product(x):
     return y
 
 
-@pytest.mark.parametrize("model", [lambda x: (x * 2).reshape(-1).add_(1), lambda x: x.contiguous() + x, writes_a_product])
+@pytest.mark.parametrize(
+    "model", [lambda x: (x * 2).reshape(-1).add_(1), lambda x: x.contiguous() + x, writes_a_product]
+)
 def test_any_strides_do_where_a_copy_cannot_be_told_from_a_view(model):
     x = torch.arange(4.0).view(2, 2).T
     assert_close(latebind.export(model, (x,)).module()(x), model(x))

@@ -39,7 +39,12 @@ def polynomial_hash(a, b):
 ON_FLOATS = {
     "cancelling": lambda a, b: [(a + b) - b, a - a, a * 0, a * 0.1 * 3, a + 1e16 - 1e16, -a, abs(a), 2 - a],
     "comparing": lambda a, b: [a < b, a <= b, a > 0, a >= 0.0, a == a, a != a, a * a >= 0, abs(a) < INF],
-    "negated": lambda a, b: [torch.sym_not(a < b), torch.sym_not(a >= 1), torch.sym_not(a == b), a.is_integer()],
+    "negated": lambda a, b: [
+        torch.sym_not(a < b),
+        torch.sym_not(a >= 1),
+        torch.sym_not(a == b),
+        a.is_integer(),
+    ],
     "extremes": lambda a, b: [min(a, b), max(a, b), max(0.0, a), max(a, 0.0), min(1.0, max(-1.0, a))],
     "dividing": lambda a, b: [a / b, a * b / b, b / b],
     "flooring": lambda a, b: [a // b, a % b, a // 0.1, a % -0.25, 7 // b, 7 % b],
@@ -76,7 +81,7 @@ CASES = {
     **{name: (function, FLOAT_PAIRS) for name, function in ON_FLOATS.items()},
     **{name: (function, INTEGER_PAIRS) for name, function in ON_INTEGERS.items()},
     "digits": (lambda a, b: [round(a, 1), round(a, 2), round(a, -1), round(a, 0)], DECIMALS),
-    "mixed_comparison": (lambda a, b: [a > 2.0**53, a == 2.0**53, a < 2.0**63, 2.0**53 >= a], NEAR_TWO_TO_53),
+    "mixed_comparison": (lambda a, b: [a > 2.0**53, a == 2.0**53, a < 2.0**63, a <= 2.0**53], NEAR_TWO_TO_53),
 }
 INTERMEDIATE = {
     "hash": lambda a, b: a * a,
