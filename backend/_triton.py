@@ -30,7 +30,7 @@ from latebind.runtime_ext.gpu import queues
 from latebind.runtime_ext.gpu.call import Call, Setting
 from latebind.runtime_ext.gpu.kernel import Kernel
 
-_MISSING_ROUTINES = ("attention", "dense_ranks", "segment_matmul", "segment_outer_sum", *DRAWS)
+_MISSING_ROUTINES = ("attention", "dense_ranks", "read_clock", "segment_matmul", "segment_outer_sum", *DRAWS)
 
 
 def check_can_run(device: torch.device) -> None:

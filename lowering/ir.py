@@ -183,7 +183,7 @@ class Call(Op):
 
     routine: str
     arguments: dict[str, Any]
-    impure: bool = False  # it draws random numbers
+    impure: bool = False  # it draws random numbers or reads a clock
     operand_fields = ("arguments",)
 
     @property

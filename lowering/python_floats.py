@@ -18,7 +18,25 @@ from latebind.lowering.scalar import apply, eq, ne, where
 _GROWING = frozenset(["cosh", "exp", "exp2", "expm1", "hypot", "pow", "sinh"])
 _TOTAL = frozenset(["asinh", "atan", "atan2", "copysign", "erf", "erfc", "fabs", "tanh"])
 MATH_FUNCTIONS = (
-    _GROWING | _TOTAL | frozenset(["acos", "acosh", "asin", "atanh", "cos", "fmod", "log", "log10", "log1p", "log2", "sin", "sqrt", "tan"])
+    _GROWING
+    | _TOTAL
+    | frozenset(
+        [
+            "acos",
+            "acosh",
+            "asin",
+            "atanh",
+            "cos",
+            "fmod",
+            "log",
+            "log10",
+            "log1p",
+            "log2",
+            "sin",
+            "sqrt",
+            "tan",
+        ]
+    )
 )
 
 

@@ -1,1 +1,1 @@
-"""What stands between a `torch.compile` call and native code, which reads only plain dense memory."""
+"""What stands between a caller's tensors and native code, which reads only plain dense memory."""

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from latebind._boundary import dense
 from latebind._eager import EagerPolicy, first_location, in_aten
-from latebind._package import dense
 from latebind._torch_private import tensor_kinds
 from latebind.lowering.boundary import is_effect_token
 from latebind.lowering.errors import Location

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
+from latebind._boundary import dense
 from latebind._boundary.arguments import PLAIN_TYPES
 from latebind._eager import EagerPolicy, first_location
-from latebind._package import dense
 from latebind._torch_private.tensor_kinds import inner_tensors, may_have_tangents
 
 
@@ -54,10 +54,6 @@ def _has_tangent(value: object) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def _meet(a: Tensor, b: Tensor) -> bool:
-    return bool(a.numel() and b.numel()) and dense.overlap(a, b)
-
-
 def _overlaps(arguments: Sequence[Any], written: Collection[int]) -> set[_Overlap]:
     """Each pair of tensors whose elements meet, and of which one is written."""
     if not written:
@@ -75,7 +71,7 @@ def _overlaps(arguments: Sequence[Any], written: Collection[int]) -> set[_Overla
             other_start, _, other_position, other = spans[later]
             if other_start >= end:
                 break
-            if (position in written or other_position in written) and _meet(x, other):
+            if (position in written or other_position in written) and dense.overlap(x, other):
                 offsets = int(x.storage_offset()), int(other.storage_offset())
                 is_shared = x.untyped_storage() is other.untyped_storage()
                 found.add(_Overlap((position, other_position), offsets, is_shared))

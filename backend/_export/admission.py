@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from latebind._torch_private import storage
+from latebind._boundary import dense
+from latebind._torch_private import tensor_kinds
 from latebind._torch_private.fake_tensors import FakeTensor
 
 
@@ -24,9 +25,8 @@ def objection(tensor: Tensor) -> tuple[str, str] | None:
         return f"a {tensor.dtype} tensor", "Dequantize it, or quantize the model as the int8 guide shows."
     # torchvision's images and boxes only decide the class of their results.
     is_label = kind.__module__.startswith("torchvision.tv_tensors")
-    if storage.redefines_dispatch(tensor) or (storage.redefines_functions(tensor) and not is_label):
+    if tensor_kinds.has_own_operators(tensor) or (tensor_kinds.has_own_functions(tensor) and not is_label):
         return f"a {kind.__name__}, a tensor subclass that redefines operators", "Use a plain torch.Tensor."
-    if not (tensor.is_meta or storage.is_zero_tensor(tensor) or storage.has_data(tensor)):
-        advice = "Use a tensor whose storage has not been freed, from outside torch.func's transforms."
-        return "a tensor with no storage for its elements", advice
+    if not tensor.is_meta and (obstacle := dense.obstacle(tensor)):
+        return obstacle, "Use a tensor that holds its own values, from outside torch.func's transforms."
     return None

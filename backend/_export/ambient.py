@@ -1,4 +1,4 @@
-"""Intercepts what a model can read that is neither an argument nor its state: clocks and Python's generators."""
+"""Intercepts what a model reads besides its arguments and its state: clocks and Python's generators."""
 
 from __future__ import annotations
 
@@ -138,7 +138,9 @@ def _draw_name(kind: type, method: str) -> str:
 
 @functools.cache
 def _methods() -> dict[tuple[type, str], _Method]:
-    names = {(kind, name): f"datetime.{kind.__name__}.{name}" for kind, name in _CALENDARS}
+    names: dict[tuple[type, str], str] = {
+        (kind, name): f"datetime.{kind.__name__}.{name}" for kind, name in _CALENDARS
+    }
     for kind in _generator_classes():
         for name in dir(kind):
             if not name.startswith("_") and name not in _NOT_DRAWS and callable(getattr(kind, name)):

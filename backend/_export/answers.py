@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 
+from latebind._export import raising
 from latebind._export.callers import can_convert
 from latebind._export.inputs import Inputs
 from latebind._export.interruptions import (
@@ -104,9 +104,9 @@ class Answers:
         self.graphs.define_from(self.graphs.call(operator.mul, [number, 1.0], symbol))
         return symbol
 
-    def warn(self) -> None:
-        for notice in self.notices:
-            warnings.warn(f"latebind.export: {notice}", stacklevel=3)
+    def dividing(self, divisor: Any) -> None:
+        if self.world.decide(sympy.Ne(formula(divisor), 0), self.graphs.region.facts) is not True:
+            raising.refuse_if_caught((ZeroDivisionError,))
 
     def _in_words(self, expr: Any) -> str:
         names = {symbol: sympy.Symbol(each.description) for symbol, each in self.inputs.symbols.items()}

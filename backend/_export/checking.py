@@ -11,15 +11,15 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from latebind._boundary.dense import overlap
 from latebind._export import disturbance
 from latebind._export.comparison import describe, distance
 from latebind._export.eager import Eager, Journal, TooLong, copied, leaving_generators
 from latebind._export.inputs import Leaf
 from latebind._export.operators import LOOP, READ_CLOCK, REQUIRE_CONTIGUOUS
-from latebind._export.overlap import overlap
 from latebind._export.tracing import Traced
 from latebind._torch_private.programs import tree_flatten_with_path
-from latebind._torch_private.storage import is_placeholder
+from latebind._torch_private.tensor_kinds import is_placeholder
 from latebind.lowering.errors import CaptureError
 
 Results = dict[str, Any]  # by the name that an error gives each
@@ -85,7 +85,8 @@ def compare_with_eager(traced: Traced, leaves: Sequence[Leaf], eager: Eager) -> 
     except TooLong:
         return ["the program was not checked, because it takes too long on the example"]
     except Exception as error:
-        problem = f"the exported program fails on the example, where eager does not: {type(error).__name__}: {error}"
+        cause = f"{type(error).__name__}: {error}"
+        problem = f"the exported program fails on the example, where eager does not: {cause}"
         raise CaptureError(problem, traced.location, _ADVICE) from error
     if actual.keys() != expected.keys():
         name = min(actual.keys() ^ expected.keys())

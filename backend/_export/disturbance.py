@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import BaseTorchFunctionMode
 
+from latebind._boundary.dense import has_data
 from latebind._torch_private import schemas
 from latebind._torch_private.fake_tensors import TorchDispatchMode
-from latebind._torch_private.storage import has_data
 from latebind._torch_private.symbols import tree_map
 
 aten = torch.ops.aten
@@ -50,7 +50,7 @@ class _Disturbance(TorchDispatchMode):
             return op(*args, **kwargs)
         first, *rest = tree_map(self._rounded_otherwise, args) if args else [None]
         if op in (aten.sort.default, aten.sort.stable, aten.topk.default) and not given.get("stable"):
-            return self._sorted(first, given)
+            return self._sorted(self._rounded_otherwise(args[0]), given)
         # The later operands of a normalisation may be statistics that it updates without saying so.
         rest = args[1:] if "batch_norm" in name else rest
         return op(*([first, *rest] if args else []), **kwargs)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._export import ambient
+from latebind._boundary.dense import has_data
+from latebind._export import ambient, watching
 from latebind._export.ambient import GeneratorStates, Reading
 from latebind._export.assignments import held_tensors_by_place
 from latebind._export.heap import Heap
@@ -19,8 +20,8 @@ from latebind._export.seeding import default_generators
 from latebind._torch_private import schemas
 from latebind._torch_private.fake_tensors import TorchDispatchMode
 from latebind._torch_private.jagged import is_jagged
-from latebind._torch_private.storage import has_data, is_placeholder, storage_key
 from latebind._torch_private.symbols import tree_leaves, tree_map
+from latebind._torch_private.tensor_kinds import is_placeholder, storage_key
 
 # An example may be made up, and a loop on data need not end for it.
 _SECONDS_FOR_A_CALL = 20
@@ -159,6 +160,7 @@ class Eager:
 class Run:
     def __init__(self, eager: Eager, heap: Heap, rewind_generators: Callable[[], None]) -> None:
         self._eager, self._rewind_generators, self._journal = eager, rewind_generators, Journal()
+        self._heap = heap
         self.arguments: list[Any] = []  # the leaves of those of the last call
         found = [*(tensor for _, tensor in held_tensors_by_place(heap)), *eager.also_held]
         tensors = [x for x in {id(x): x for x in found}.values() if has_data(x)]
@@ -174,7 +176,7 @@ class Run:
     def call(self, inside: contextlib.AbstractContextManager[Any] | None = None) -> Any:
         args, kwargs = copied(self._eager.example)
         self.arguments = tree_leaves((args, kwargs))
-        with self._journal, inside or contextlib.nullcontext():
+        with self._journal, inside or contextlib.nullcontext(), watching.following_calls(self._heap):
             return self._eager.model(*args, **kwargs)
 
     def observe(self, result: Any) -> Any:

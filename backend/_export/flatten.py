@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from latebind._boundary import dense
 from latebind._export import operators
 from latebind._export.assembly import is_ours
 from latebind._export.foreign import export_again
@@ -20,7 +21,6 @@ from latebind._export.inputs import DIM_NAMES
 from latebind._export.relabelling import Relabelling
 from latebind._torch_private.fake_tensors import symbols_in
 from latebind._torch_private.programs import TreeSpec, size_ranges
-from latebind._torch_private.storage import is_zero_tensor
 
 aten = torch.ops.aten
 Part = Literal["tensor", "values", "offsets", "lengths", "integer", "constant"]
@@ -114,7 +114,9 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
         if spec.kind is not InputKind.USER_INPUT:
             if node.users:
                 kind = State if node in mutated else Weight
-                inputs.append(kind(str(spec.target), _plain(tensors[spec.target])))
+                inputs.append(
+                    kind(str(spec.target), dense.resolved(tensors[spec.target]).detach().contiguous())
+                )
             else:
                 graph.erase_node(node)
             continue
@@ -140,20 +142,12 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
 
 
 def _take_out_memory_checks(graph: fx.Graph) -> dict[Any, Any]:
-    """Only the graph's caller sees the arguments' memory. Returns the error for each that must be contiguous."""
+    """Only the caller sees the arguments' memory. Returns the error for each that must be contiguous."""
     contiguous = graph.find_nodes(op="call_function", target=operators.REQUIRE_CONTIGUOUS)
     messages = {node.args[0]: node.args[1] for node in contiguous}
     for node in (*contiguous, *graph.find_nodes(op="call_function", target=operators.REQUIRE_DISJOINT)):
         graph.erase_node(node)
     return messages
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """With its values in contiguous memory, and not behind a flag."""
-    plain = tensor.detach().resolve_conj().resolve_neg()
-    if is_zero_tensor(plain):
-        return torch.zeros(plain.shape, dtype=plain.dtype, device=plain.device)
-    return plain.contiguous()
 
 
 def _dim_names(graph: fx.Graph) -> dict[str, str]:

@@ -20,6 +20,8 @@ from latebind._torch_private.fake_tensors import SYMBOLIC, FakeWorld, formula
 from latebind._torch_private.questions import inside_region
 
 aten = torch.ops.aten
+# Takes the target and the arguments of a call that is about to be recorded, and may refuse it.
+CallCheck = Callable[[Any, Sequence[Any]], None]
 
 
 @dataclass(eq=False)
@@ -59,8 +61,8 @@ class Region:
 
 
 class Graphs:
-    def __init__(self, world: FakeWorld) -> None:
-        self.world = world
+    def __init__(self, world: FakeWorld, check_call: CallCheck) -> None:
+        self.world, self._check_call = world, check_call
         self.root = self.region = Region(None, [])
 
     @contextlib.contextmanager
@@ -85,6 +87,7 @@ class Graphs:
     def call(self, target: Any, args: Sequence[Any], value: Any, kwargs: Mapping[str, Any] = {}) -> fx.Node:
         """Arguments may be nodes of any enclosing region, and symbolic numbers."""
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._argument)
+        self._check_call(target, args)
         return self.region.call(target, args, value, kwargs)
 
     def item(self, node: fx.Node, index: int) -> fx.Node:

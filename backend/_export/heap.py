@@ -181,8 +181,8 @@ class Heap:
         return gc.get_referents(item) if issubclass(kind, _WRAPPERS) else self._visit_object(item)
 
     def _visit_object(self, item: Any) -> Sequence[Any]:
-        kind = type(item)
-        found = [kind, *item] if issubclass(kind, tuple | frozenset) else [kind]
+        kind: Any = type(item)
+        found: list[Any] = [kind, *item] if issubclass(kind, tuple | frozenset) else [kind]
         if issubclass(kind, CONTAINERS):
             found += self._snapshot(item)
         if holders.slots_of(kind):

@@ -64,7 +64,12 @@ class Attribute:
 
 @dataclass(frozen=True, eq=False)
 class Slots:
-    owner: Any
+    owner: object
+
+    @property
+    def members(self) -> dict[str, Any]:
+        kind: type = type(self.owner)
+        return slots_of(kind)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +137,7 @@ class _StatePickler(pickle.Pickler):
         self.root, self.fast = root, True  # With a memo, the bytes would depend on reference counts.
 
     def persistent_id(self, item: Any) -> int | None:
-        kind = type(item)
+        kind: Any = type(item)
         is_inline = kind in (list, tuple, dict, set) or issubclass(kind, ATOMS) or has_native_state(kind)
         return None if item is self.root or (is_inline and not issubclass(kind, torch.Tensor)) else id(item)
 
@@ -165,7 +170,7 @@ def contents(holder: Any) -> Contents:
         entries = vars(holder.owner) if isinstance(holder.owner, type) else holder.owner
         return Contents([holder.name], [entries.get(holder.name, Missing.UNBOUND)])
     if isinstance(holder, Slots):
-        members = slots_of(type(holder.owner))
+        members = holder.members
         return Contents(list(members), [_read_slot(member, holder.owner) for member in members.values()])
     if isinstance(holder, Buffer):
         if isinstance(array := holder.owner, np.ndarray) and array.dtype == object:
@@ -189,7 +194,7 @@ def refill(holder: Any, new: Contents) -> None:
     elif isinstance(holder, Attribute):
         _write_attribute(holder.owner, holder.name, new.values[0])
     elif isinstance(holder, Slots):
-        for member, value in zip(slots_of(type(holder.owner)).values(), new.values, strict=True):
+        for member, value in zip(holder.members.values(), new.values, strict=True):
             member.__set__(holder.owner, value)
             if value is Missing.UNBOUND:
                 member.__delete__(holder.owner)

@@ -16,7 +16,7 @@ from latebind._export.interruptions import Refusal
 
 def is_native(value: Any) -> bool:
     """An iterator that is written in Python keeps its position in attributes, like any other state."""
-    kind = type(value)
+    kind: type = type(value)
     return (
         hasattr(kind, "__next__")
         and has_native_state(kind)

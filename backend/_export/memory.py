@@ -67,7 +67,8 @@ class View:
     index: int | None = None
     # Its node, and the contents that this was taken from.
     taken: tuple[fx.Node, Any] | None = None
-    # For `strides.py`: the calls on the way to it that copy for some strides, and whether the last asked for these.
+    # For `strides.py`: the calls on the way to it that copy for some strides, and whether the last of
+    # them was `contiguous()`.
     made_by: tuple[Any, ...] = ()
     is_made_contiguous: bool = False
 

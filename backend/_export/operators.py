@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latebind._boundary.dense import has_data, overlap
 from latebind._capture.operators import (  # noqa: F401 (registers them)
     attention,
     recurrent,
@@ -17,10 +18,8 @@ from latebind._capture.operators import (  # noqa: F401 (registers them)
     segment_products,
     segments,
 )
-from latebind._export.overlap import overlap
 from latebind._torch_private.jagged import Jagged, jagged_values
 from latebind._torch_private.region_operator import RegionOperator
-from latebind._torch_private.storage import has_data
 
 
 def _branch(condition: bool, then: Any, otherwise: Any, *operands: Any) -> tuple[Tensor, ...]:

@@ -105,7 +105,8 @@ def _replace(holders: Sequence[Any], new: Mapping[int, Any]) -> None:
         elif isinstance(holder, types.FunctionType):
             holder.__defaults__ = tuple(new.get(id(each), each) for each in holder.__defaults__ or ())
         elif isinstance(holder, functools.partial):
-            function, *rest = holder.__reduce__()[2]
+            state: Any = holder.__reduce__()[2]
+            function, *rest = state
             holder.__setstate__((new.get(id(function), function), *rest))  # type: ignore[attr-defined]
         else:
             each_entry(_attributes(holder), functools.partial(object.__setattr__, holder))

@@ -26,29 +26,8 @@ from latebind.lowering.errors import Location
 
 Kinds = tuple[type[BaseException], ...]
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
-_NEED_ITEMS = (
-    "max",
-    "min",
-    "amax",
-    "amin",
-    "aminmax",
-    "argmax",
-    "argmin",
-    "median",
-    "mode",
-    "kthvalue",
-    "topk",
-)
-_CHECK_VALUES = (
-    "linalg_",
-    "_linalg_",
-    "cholesky",
-    "multinomial",
-    "bernoulli",
-    "binary_cross",
-    "histc",
-    "normal",
-)
+_NEED_ITEMS = "max min amax amin aminmax argmax argmin median mode kthvalue topk"
+_CHECK_VALUES = "linalg_ _linalg_ cholesky multinomial bernoulli binary_cross histc normal"  # prefixes
 # Operators that take any integers. To the others, an integer tensor may be an index or a count.
 _TAKE_INTEGERS = """
     _local_scalar_dense _to_copy _unique2 all any bmm cat constant_pad_nd copy cumprod cumsum empty_like
@@ -79,14 +58,14 @@ def message_for(error: Exception) -> str:
     if not is_deliberate(error):
         advice = "Export traces every path that depends on data, so each must work for the example's shapes."
         raise Refusal(f"cannot trace this line, which fails with {text}", advice, origin) from error
-    _refuse_if_caught((type(error),), origin)
+    refuse_if_caught((type(error),), origin)
     return f"{text} ({origin})"
 
 
 def check_handlers(target: Any, args: Sequence[Any]) -> None:
     """For each call that is recorded."""
     if isinstance(target, OpOverload) and (kinds := _errors_of(target, args)):
-        _refuse_if_caught(kinds, None)
+        refuse_if_caught(kinds)
 
 
 def _errors_of(op: OpOverload, args: Sequence[Any]) -> Kinds:
@@ -98,23 +77,22 @@ def _errors_of(op: OpOverload, args: Sequence[Any]) -> Kinds:
             return (kind,) if isinstance(kind, type) else ()
         return (RuntimeError, IndexError, ValueError)
     name = op.overloadpacket.__name__
-    values = [x.meta.get("val") if isinstance(x, fx.Node) else x for x in _flat(args)]
+    values: list[Any] = [x.meta.get("val") if isinstance(x, fx.Node) else x for x in _flat(args)]
     tensors = [x for x in values if isinstance(x, Tensor)]
     integers = [x for x in tensors if x.dtype in (torch.int64, torch.int32)]
     if name in _DIVISIONS:
         is_exact = not any(x.is_floating_point() for x in tensors) and op is not torch.ops.aten.div.Tensor
         may_fail = is_exact and not isinstance(values[1], int | float)
-    elif name in _NEED_ITEMS:
+    elif name in _NEED_ITEMS.split():
         may_fail = name in ("topk", "kthvalue") or not all(known(size > 0) for size in tensors[0].shape)
     elif name == "select":
-        may_fail = not known(
-            (values[2] < tensors[0].shape[values[1]]) & (values[2] >= -tensors[0].shape[values[1]])
-        )
+        size, index = tensors[0].shape[values[1]], values[2]
+        may_fail = not known((index < size) & (index >= -size))
     elif op.namespace not in ("aten", "prims"):
         may_fail = bool(tensors)
     else:
         is_harmless = op.is_view or torch.Tag.pointwise in op.tags or name in _TAKE_INTEGERS.split()
-        may_fail = name.startswith(_CHECK_VALUES) or (bool(integers) and not is_harmless)
+        may_fail = name.startswith(tuple(_CHECK_VALUES.split())) or (bool(integers) and not is_harmless)
     return (torch.linalg.LinAlgError if "linalg" in name else RuntimeError, IndexError) if may_fail else ()
 
 
@@ -122,15 +100,15 @@ def _flat(args: Sequence[Any]) -> list[Any]:
     return [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
 
 
-def _refuse_if_caught(kinds: Kinds, origin: Location | None) -> None:
+def refuse_if_caught(kinds: Kinds, origin: Location | None = None) -> None:
     watcher = watching.current.get()
     for frame in program_frames():
         kinds = _raised_past(frame, kinds)
     if not kinds or any(_may_swallow(each, kinds) for each in (watcher.managers if watcher else ())):
         raise Refusal(
             "cannot export an exception that depends on data and is then caught.",
-            "This line can raise for some inputs, and a program has no handlers. Test the condition with `if` "
-            "instead of `try` and `except` or `with`.",
+            "This line can raise for some inputs, and a program has no handlers. Test the condition with "
+            "`if` instead of `try` and `except` or `with`.",
             origin,
         )
 

@@ -13,13 +13,13 @@ from torch import Tensor, fx
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind._capture.decompositions import decomposition_table
 from latebind._export.admission import objection
-from latebind._export.graphs import Graphs, Region
+from latebind._export.graphs import CallCheck, Graphs, Region
 from latebind._export.interruptions import Refusal, current_location
 from latebind._export.memory import Memories, Memory, View
 from latebind._export.operators import REQUIRE
 from latebind._export.seeding import Seeds
 from latebind._export.strides import Strides
-from latebind._torch_private import fake_tensors, schemas, storage
+from latebind._torch_private import fake_tensors, schemas, tensor_kinds
 from latebind._torch_private.fake_tensors import SYMBOLIC, FakeTensor, FakeWorld, TorchDispatchMode, formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.schemas import OpOverload
@@ -40,12 +40,12 @@ def is_alike(old: Tensor, new: Any) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, keeps_apart: bool = False) -> None:
+    def __init__(self, check_call: CallCheck, keeps_apart: bool) -> None:
         """`keeps_apart` is for a trace in which values that a branch cannot join become an `Either`."""
         super().__init__()
         self.keeps_apart = keeps_apart
         self.world = FakeWorld()
-        self.graphs = Graphs(self.world)
+        self.graphs = Graphs(self.world, check_call)
         self.memories = Memories(self.graphs)
         self.strides = Strides()
         self.seeds = Seeds()
@@ -110,7 +110,7 @@ class Recorder(TorchDispatchMode):
         return twin
 
     def rebind(self, tensor: Tensor, value: Tensor) -> None:
-        """`tensor.data = value`: the tensor leaves its memory, which its views keep, for that of the value."""
+        """`tensor.data = value`: the tensor moves to the value's memory. Its views keep the old one."""
         old, new = self.view_of(tensor), self.view_of(value)
         if new is old:  # as after `tensor.data += 1`
             return
@@ -192,7 +192,7 @@ class Recorder(TorchDispatchMode):
         return self._record(op, args, kwargs)
 
     def _literal(self, real: Tensor) -> Tensor:
-        with storage.real_tensors():
+        with tensor_kinds.real_tensors():
             # The memory of `torch.from_numpy` is the array's, which the model may go on to change.
             constant = real if real.untyped_storage().resizable() else real.clone()
         literal = aten.lift_fresh.default(constant)  # which remembers a small tensor's value

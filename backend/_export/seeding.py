@@ -19,7 +19,7 @@ def default_generators() -> list[torch.Generator]:
 
 
 class Seeds:
-    """A trace draws nothing. So each recorded draw sets a new seed, and any other seed is the model's doing."""
+    """A trace draws nothing. Each recorded draw sets a new seed, so any other seed is the model's doing."""
 
     def __init__(self) -> None:
         self._generators = default_generators()

@@ -5,22 +5,22 @@ from __future__ import annotations
 import collections
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from latebind._boundary.dense import byte_range, intersect, overlap
 from latebind._export.assembly import Held
 from latebind._export.assignments import Assignment, Place, held_tensors_by_place
 from latebind._export.heap import Heap
 from latebind._export.inputs import Inputs
 from latebind._export.interruptions import Refusal
 from latebind._export.operators import REQUIRE_CONTIGUOUS, REQUIRE_DISJOINT
-from latebind._export.overlap import byte_range, intersect, overlap
 from latebind._export.recorder import Recorder
-from latebind._torch_private.storage import real_tensors, storage_key
+from latebind._torch_private.tensor_kinds import real_tensors, storage_key
 from latebind.lowering.errors import Location
 
 _CLONE = "Give each its own memory with `.clone()`."
@@ -56,7 +56,7 @@ class Sharing:
             base = recorder.fake(group.base)
             for member in group.members:
                 if member is not group.base:
-                    start = member.storage_offset() - group.base.storage_offset()
+                    start = int(member.storage_offset() - group.base.storage_offset())
                     recorder.stand_in_for(member, _view_like(recorder, base.view(-1), start, member))
 
     def review(self, recorder: Recorder, heap: Heap, assigned: Sequence[Assignment]) -> bool:
@@ -180,7 +180,7 @@ def require_at_run_time(inputs: Inputs, held: Sequence[Held]) -> None:
                 [each for each in arguments if each is not node] if recorder.inputs[node].was_written else []
             )
             if others or state:
-                message = f"`{node.name}` must have memory of its own, since the model writes to memory that it shares"
+                message = f"`{node.name}` must have memory of its own, since the model writes to it"
                 root.call(REQUIRE_DISJOINT, (node, [*others, *state], message), None)
 
 
@@ -189,7 +189,11 @@ class Kept:
     """A tensor that the program keeps between calls."""
 
     name: str
-    in_eager: Callable[[], Any]  # reads it from the model
+    tensor: Tensor
+    place: Place | None  # if the model assigns a new tensor there
+
+    def in_eager(self) -> Any:
+        return self.place.get() if self.place else self.tensor
 
 
 def kept_tensors(
@@ -202,7 +206,5 @@ def kept_tensors(
     kept = {}
     for node, tensor in recorder.held.items():
         if (memory := recorder.inputs[node]).was_written:
-            place = places.get(memory)
-            in_eager = place.get if place else lambda tensor=tensor: tensor
-            kept[node.name] = Kept(names.get(id(tensor), node.name), in_eager)
+            kept[node.name] = Kept(names.get(id(tensor), node.name), tensor, places.get(memory))
     return kept

@@ -19,7 +19,19 @@ from latebind.lowering.errors import Location
 
 # Their results are contiguous, whatever their operands are.
 _CONTIGUOUS_RESULTS = frozenset(
-    ["addmm", "baddbmm", "bmm", "embedding", "index_select", "mm", "new_empty", "new_full", "new_ones", "new_zeros", "repeat"]
+    [
+        "addmm",
+        "baddbmm",
+        "bmm",
+        "embedding",
+        "index_select",
+        "mm",
+        "new_empty",
+        "new_full",
+        "new_ones",
+        "new_zeros",
+        "repeat",
+    ]
 )
 
 

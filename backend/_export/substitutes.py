@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._export import lookups, messages, sequences, spelling
+from latebind._export import arithmetic, lookups, messages, sequences, spelling
 from latebind._export.frames import Frame, Generated, as_it_is, resolved
 from latebind._export.holders import read_cell
 from latebind._export.lists import GrowingList
@@ -44,17 +44,13 @@ def _converting(plain: Function, symbolic: Function) -> Function:
     return convert
 
 
-def _in_double(plain: Function, on_tensors: Function) -> Function:
+def _math_function(name: str) -> Function:
     def compute(*args: Any) -> Any:
         if not any(map(is_traced, args)):
-            return plain(*args)
-        return on_tensors(*(torch.scalar_tensor(as_number(x), dtype=torch.float64) for x in args)).item()
+            return getattr(math, name)(*args)
+        return arithmetic.call_math(name, *map(as_number, args))
 
     return compute
-
-
-def _log(x: Tensor, base: Tensor | None = None) -> Tensor:
-    return x.log() if base is None else x.log() / base.log()
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
@@ -204,10 +200,6 @@ def _extend(frame: Frame, extend: Any, items: Any) -> None:
     cells[0].cell_contents = extend.__self__ + added
 
 
-_MATH = """
-    acos asin atan atan2 cos cosh erf exp expm1 hypot isfinite isinf isnan log10 log1p log2 pow sin sinh
-    sqrt tan tanh
-"""
 _FUNCTIONS: dict[Any, Function] = {
     bool: _converting(bool, truth),
     divmod: _divmod,
@@ -222,9 +214,7 @@ _FUNCTIONS: dict[Any, Function] = {
     itertools.count: sequences.count_,
     len: _len,
     math.ceil: _converting(math.ceil, math.ceil),
-    math.fabs: _in_double(math.fabs, torch.abs),
     math.floor: _converting(math.floor, math.floor),
-    math.log: _in_double(math.log, _log),
     operator.index: _converting(operator.index, torch.sym_int),
     range: sequences.range_,
     repr: spelling.repr_,
@@ -236,7 +226,7 @@ _FUNCTIONS: dict[Any, Function] = {
     ),
     torch.unbind: sequences.unbind,
     zip: _counting(sequences.zip_),
-    **{getattr(math, name): _in_double(getattr(math, name), getattr(torch, name)) for name in _MATH.split()},
+    **{getattr(math, name): _math_function(name) for name in arithmetic.MATH_FUNCTIONS},
 }
 _WITH_FRAME: dict[Any, Function] = {
     all: _all,

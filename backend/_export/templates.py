@@ -101,7 +101,7 @@ class Hole:
 
 def take_apart(value: Any) -> tuple[Any, list[Any]] | None:
     """What must agree between containers, and their items. None for anything else."""
-    kind = type(value)
+    kind: type = type(value)
     if is_jagged(value):
         rows = Jagged.of(value)
         return (kind, rows.ragged_dim), [stored_values(value), rows.offsets, rows.lengths]
@@ -123,7 +123,7 @@ def take_apart(value: Any) -> tuple[Any, list[Any]] | None:
 
 
 def _put_together(example: Any, items: list[Any]) -> Any:
-    kind = type(example)
+    kind: type = type(example)
     if is_jagged(example):
         rows = Jagged.of(example)
         is_same = items[1] is rows.offsets and items[2] is rows.lengths

@@ -23,9 +23,11 @@ from latebind._export import (
     dropped_state,
     interruptions,
     outputs,
+    raising,
     sharing,
     structured,
     unpredictable,
+    watching,
 )
 from latebind._export.answers import Answers
 from latebind._export.assembly import Convention, Held, assemble
@@ -44,7 +46,6 @@ from latebind._export.interruptions import (
     origin_of,
 )
 from latebind._export.mode import ExportMode
-from latebind._export.raising import is_deliberate
 from latebind._export.readings import Readings, SimulatedClock
 from latebind._export.recorder import Recorder, active
 from latebind._export.redirection import redirected
@@ -58,8 +59,8 @@ _SIMULATED_CLOCKS = ((0, 0), (31_415_926_535_897_932, 27_182_818_284_590_451), (
 
 
 class _Incomplete(Exception):
-    def __init__(self, requests: Sequence[NeedsConversion]) -> None:
-        self.requests = requests
+    def __init__(self, requests: Sequence[NeedsConversion], imports: Sequence[watching.NeedsImport]) -> None:
+        self.requests, self.imports = requests, imports
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class _Tracer:
         except CaptureError:
             raise
         except Exception as error:
-            if is_deliberate(error) and self._eager.may_raise(type(error)):
+            if raising.is_deliberate(error) and self._eager.may_raise(type(error)):
                 raise
             raise self._failure(error) from error
 
@@ -147,6 +148,8 @@ class _Tracer:
                 with redirected(replacements), conversions.installed(), self._sharing.separated():
                     return self._attempt()
             except _Incomplete as incomplete:
+                for each in incomplete.imports:
+                    each.load()
                 conversions.add(incomplete.requests)
             except Disagreement:
                 if conversions.keeps_apart:
@@ -154,7 +157,8 @@ class _Tracer:
                 conversions.keep_apart()
 
     def _attempt(self) -> Traced:
-        recorder, heap = Recorder(self._conversions.keeps_apart), Heap([self._model])
+        recorder = Recorder(raising.check_handlers, self._conversions.keeps_apart)
+        heap = Heap([self._model])
         inputs, raised = Inputs(recorder), list[Interruption]()
         answers = Answers(inputs)
         with contextlib.ExitStack() as stack:
@@ -179,7 +183,7 @@ class _Tracer:
             shares_more = False
             try:
                 with FormMode(), ExportMode(answers):
-                    with self._readings.traced():
+                    with self._readings.traced(), watching.watching(heap):
                         result = self._model(*args, **kwargs)
                     recorder.seeds.refuse_if_set(self._location)
                     assigned = list(assignments(recorder, heap, self._location))
@@ -192,10 +196,11 @@ class _Tracer:
             except Exception:
                 if not (raised or answers.requests):
                     raise
-            # `raised` forgets when a refusal is dismissed, but a guessed answer spoils the trace all the same.
+            # `raised` forgets a refusal that is dismissed, but a guessed answer still spoils the trace.
             requests = [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
-            if any([self._first_call.review(heap), self._readings.review(), shares_more, requests]):
-                raise _Incomplete(requests)
+            imports = [each for each in raised if isinstance(each, watching.NeedsImport)]
+            if any([self._first_call.review(heap), self._readings.review(), shares_more, requests, imports]):
+                raise _Incomplete(requests, imports)
             if raised:
                 raise raised[-1]
             notices = list(answers.notices)

@@ -84,14 +84,41 @@ class Opaque:
         raise TypeError(f"{func.__name__} got a value that export cannot follow")
 
 
-_BINARY = ["add", "and", "floordiv", "lshift", "matmul", "mod", "mul", "or", "pow", "rshift", "sub", "truediv", "xor"]
+_BINARY = [
+    "add",
+    "and",
+    "floordiv",
+    "lshift",
+    "matmul",
+    "mod",
+    "mul",
+    "or",
+    "pow",
+    "rshift",
+    "sub",
+    "truediv",
+    "xor",
+]
 for _name in (
     *_BINARY,
     *(f"r{each}" for each in _BINARY),
     *["abs", "call", "eq", "ge", "getitem", "gt", "invert", "le", "lt", "ne", "neg", "round"],
 ):
     setattr(Opaque, f"__{_name}__", Opaque._derive)
-for _name in ["array", "bool", "bytes", "complex", "contains", "float", "hash", "index", "int", "iter", "len", "setitem"]:
+for _name in [
+    "array",
+    "bool",
+    "bytes",
+    "complex",
+    "contains",
+    "float",
+    "hash",
+    "index",
+    "int",
+    "iter",
+    "len",
+    "setitem",
+]:
     setattr(Opaque, f"__{_name}__", Opaque._refuse)
 
 

@@ -165,7 +165,7 @@ def _uses(node: ast.AST, name: str) -> list[ast.AST]:
 
 
 def _memoises(definition: ast.FunctionDef, guard: ast.If, name: str) -> bool:
-    """For `if key not in table: table[key] = ...` and `if value is None: value = ...`, in their usual forms."""
+    """The usual forms of `if key not in table: table[key] = ...` and `if value is None: value = ...`."""
     test, nodes = guard.test, list(ast.walk(definition))
     if not isinstance(test, ast.Compare) or guard.orelse:
         return False

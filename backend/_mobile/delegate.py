@@ -23,6 +23,7 @@ _DEFINITIONS = ("C10_USING_CUSTOM_GENERATED_MACROS", "ET_EVENT_TRACER_ENABLED", 
 _REGISTRATION = """\
 // Registers the model with the delegate when the library loads.
 #include "executorch/model.h"
+#include "executorch/python_signals.h"
 
 #ifndef LB_LEVEL
 #define LB_LEVEL ""
@@ -30,10 +31,14 @@ _REGISTRATION = """\
 
 extern "C" {{
 extern const lb_program latebind_program;
+__attribute__((visibility("default"))) lb_python latebind_python_{id} = {{}};
 {declarations}}}
 
 namespace {{
+lb_status poll(lb_host*) {{ return lb::delegate::poll_python(latebind_python_{id}); }}
+
 const lb_symbol symbols[] = {{
+    {{"lb_poll", reinterpret_cast<void (*)()>(poll)}},
 {symbols}    {{nullptr, nullptr}}}};
 
 const char interface[] =
@@ -107,8 +112,8 @@ class Model:
 
     def project(self, stem: str) -> dict[str, bytes]:
         """The files of the CMake project, by their paths in its folder."""
-        backend = runtime_ext.DELEGATE.read_text(encoding="utf-8")
-        paths = {runtime_ext.DELEGATE, *self._machine.compiler.files_for(backend, runtime_ext.SOURCES)}
+        own = runtime_ext.DELEGATE.read_text(encoding="utf-8") + self._registration()
+        paths = {runtime_ext.DELEGATE, *self._machine.compiler.files_for(own, runtime_ext.SOURCES)}
         root = runtime_ext.INCLUDE.parent
         files = {
             str(path.relative_to(root)): path.read_bytes() for path in sorted({*paths, *self._kernel_files})

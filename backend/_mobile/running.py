@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from latebind._boundary import dense
 from latebind._mobile import pte
 from latebind._mobile.pte import LARGEST_SIZE
-from latebind._package import checks, dense, native
+from latebind._package import checks, native
 from latebind._package.container import Json
 from latebind._torch_private.allocation import empty_strided_cpu
 
@@ -104,6 +105,8 @@ class Method:
                 return list(map(_copied, execute(inputs, False)))
             except RuntimeError as error:
                 failure = self._take_failure() or error
+                if error.__cause__ is not None:  # A signal handler raised it, as after Ctrl-C.
+                    raise error.__cause__ from None
         # ExecuTorch refuses some sizes before the delegate can say what is wrong with them.
         self._checked(
             tuple(x.item() if dtype is None else x for x, dtype in zip(inputs, self._dtypes, strict=True))
@@ -166,7 +169,17 @@ def _load_model(path: Path, delegate: Json) -> _Model:
             " Use the library that was written beside it, or build that from its sources"
         )
     if model not in _models:
-        _models[model] = _Model.in_dll(native.open_library(code, found.name), symbol)
+        library = native.open_library(code, found.name)
+        _models[model] = _Model.in_dll(library, symbol)
+        _lend_signal_handling(library, f"latebind_python_{model}")
     if not _models[model].this_thread:
         raise RuntimeError("ExecuTorch has no room for another backend")
     return _models[model]
+
+
+def _lend_signal_handling(library: ctypes.CDLL, symbol: str) -> None:
+    """Fills in `lb_python`, which the libraries of the first release lack."""
+    if hasattr(library, symbol):
+        names = ("PyGILState_Ensure", "PyErr_CheckSignals", "PyGILState_Release")
+        addresses: list[Any] = [ctypes.cast(getattr(ctypes.pythonapi, x), ctypes.c_void_p) for x in names]
+        (ctypes.c_void_p * len(names)).in_dll(library, symbol)[:] = addresses

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from latebind._package import dense
+from latebind._boundary import dense
 from latebind._package.container import Json
 
 _CPU = torch.device("cpu")
@@ -74,6 +74,8 @@ def checked_inputs(signature: Json, inputs: Sequence[Any], devices: Sequence[tor
             raise refusal(name, f"rank {len(each['shape'])}", f"rank {value.dim()}")
         for dim, extent in enumerate(each["shape"]):
             sizes.check(name, f"the size of dimension {dim}", extent, value.shape[dim])
+        if "not_contiguous" in each and not value.is_contiguous():
+            raise RuntimeError(each["not_contiguous"])
     tensors = {each["name"]: x for each, x in zip(described, given, strict=True) if each["value"] is None}
     for each in described:
         if each["mutated"]:
@@ -115,5 +117,5 @@ def _check_writable(name: str, tensors: dict[str, torch.Tensor]) -> None:
     if dense.repeats_elements(tensor):
         raise refusal(name, expected, "an expanded tensor, or another whose elements overlap")
     for other_name, other in tensors.items():
-        if other_name != name and other.numel() and dense.overlap(tensor, other):
+        if other_name != name and dense.overlap(tensor, other):
             raise refusal(name, expected, f"a tensor that overlaps {other_name!r}")

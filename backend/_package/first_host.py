@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from latebind._package import checks, dense
+from latebind._boundary import dense
+from latebind._package import checks
 from latebind._package.container import Container
 
 Run = Callable[..., list[Any]]

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from latebind._boundary import dense
 from latebind._export.flatten import Dimension, FlatProgram, JaggedLayout, State, UserInput
-from latebind._package import dense, literals
+from latebind._package import literals
 from latebind._package.checks import dtype_name
 from latebind._package.container import Blobs, Json
 from latebind._torch_private.programs import TreeSpec
@@ -128,7 +129,10 @@ class _Inputs:
             shape = list(map(self.extent, each.shape))
             tensor = _tensor(f"{name}.{each.part}" if layout else name, each.dtype or torch.int64, shape)
             value = self.extent(each.value) if each.part == "integer" else None
-            self.described.append(tensor | {"value": value, "mutated": each.mutated, "argument": argument})
+            tensor |= {"value": value, "mutated": each.mutated, "argument": argument}
+            if each.not_contiguous:
+                tensor["not_contiguous"] = each.not_contiguous
+            self.described.append(tensor)
         return _jagged(layout) if layout else {"kind": "value"}
 
     def extent(self, size: int | Dimension) -> int | Json:

@@ -34,9 +34,9 @@ def install() -> None:
         "add": functools.partial(on_floats, formulas.FloatAdd),
         "sub": functools.partial(on_floats, formulas.FloatSub),
         "mul": functools.partial(on_floats, formulas.FloatMul),
-        "mod": functools.partial(on_floats, formulas.FloatMod),
-        "floordiv": _floor_divide,
-        "truediv": _divide,
+        "mod": _noting_divisor(functools.partial(on_floats, formulas.FloatMod)),
+        "floordiv": _noting_divisor(_floor_divide),
+        "truediv": _noting_divisor(_divide),
         "pow": _power,
     }
     for kind in _SYMBOLIC:
@@ -64,6 +64,15 @@ def _method(compute: Callable[[Any, Any], Any], reflected: bool = False) -> Hook
         return original(number, other) if result is NotImplemented else result
 
     return hook
+
+
+def _noting_divisor(compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def divide(a: Any, b: Any) -> Any:
+        if is_late(b):
+            size_listener.note_division(b)
+        return compute(a, b)
+
+    return divide
 
 
 def _has_float(a: Any, b: Any) -> bool:
@@ -101,7 +110,8 @@ def _floor_divide(a: Any, b: Any) -> Any:
         return on_floats(formulas.FloatFloorDiv, a, b)
     if not (isinstance(a, SymInt) and isinstance(a.node, SymNode) and a.node.expr.has(FloorDiv)):
         return NotImplemented
-    if a.node.shape_env.bound_sympy(_formula(b)).lower >= 0:
+    shape_env: Any = a.node.shape_env
+    if shape_env.bound_sympy(_formula(b)).lower >= 0:
         return NotImplemented
     return _traced(operator.floordiv, a, b, SymInt, formulas.SignedFloorDiv)
 
@@ -117,7 +127,7 @@ def _power(base: Any, exponent: Any) -> Any:
     """PyTorch would assert that the base is not negative, even for a square."""
     if not (_has_float(base, exponent) and is_late(base)):
         return NotImplemented
-    return torch.sym_float(base).__float_pow__(exponent)  # type: ignore[union-attr]
+    return torch.sym_float(base).__float_pow__(exponent)
 
 
 def _check_shift(_: Any, count: Any) -> Any:

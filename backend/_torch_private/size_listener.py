@@ -30,6 +30,9 @@ class Listener(Protocol):
     def renamed(self, number: SymFloat) -> SymFloat:
         """A new symbol that stands for this float."""
 
+    def dividing(self, divisor: SymInt | SymFloat) -> None:
+        """Python is about to divide by a number that depends on data."""
+
     def asserted(self, claim: Any, learn: Callable[[], bool]) -> bool:
         """`learn()` makes PyTorch take the claim for true."""
 
@@ -51,6 +54,11 @@ def note_broadcast(first: Size, second: Size) -> None:
     listener = _listener.get()
     if listener is not None and isinstance(first, SymInt) and isinstance(second, SymInt):
         listener.broadcast(first.node.expr, second.node.expr)
+
+
+def note_division(divisor: SymInt | SymFloat) -> None:
+    if (listener := _listener.get()) is not None:
+        listener.dividing(divisor)
 
 
 def is_listening() -> bool:

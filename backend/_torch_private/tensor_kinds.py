@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 # Inside it, a subclass's own `__torch_function__` is not called.
 without_overrides = torch._C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """In the middle of a trace, computes with real tensors as they are."""
+    with _disable_current_modes(), without_overrides():
+        yield
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """A meta or fake tensor, which stands for a shape and a dtype."""
+    return isinstance(tensor, FakeTensor) or tensor.is_meta
 
 
 def may_have_tangents() -> bool:
@@ -20,12 +35,25 @@ def may_have_tangents() -> bool:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether it is a wrapper made by `vmap`, `grad`, `functionalize` or the like."""
     functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+    is_wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+    return is_wrapped or torch._is_functional_tensor(tensor)
 
 
 def has_own_operators(tensor: torch.Tensor) -> bool:
     """Whether its class defines `__torch_dispatch__`, and so decides what its elements are."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def has_own_functions(tensor: torch.Tensor) -> bool:
+    """Whether its class defines `__torch_function__`."""
+    own: Any = type(tensor).__torch_function__
+    plain = (torch._C._disabled_torch_function_impl, vars(torch.Tensor)["__torch_function__"].__func__)
+    return getattr(own, "__func__", own) not in plain
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """The same for all the tensors of one storage."""
+    return tensor.untyped_storage()._cdata
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

@@ -197,6 +197,7 @@ def _scatter_along(
     update: Callable[[Indices], ExprLike],
     reduction: str | None = None,
     include_self: bool = True,
+    *,
     rounds_once: bool = False,
 ) -> Value:
     """Writes `update(i)` at `i`, but for dimension `dim`, where it goes to `position(i, size)`.

@@ -247,7 +247,7 @@ def _comparison(function: str, swapped: bool = False) -> Any:
     return lambda b, x, y: _compared(function, y, x) if swapped else _compared(function, x, y)
 
 
-def _extreme(function: str, beats: Callable[[Expr, Expr], Expr]) -> Any:
+def _extreme(function: str, beats: Callable[[Any, Any], Any]) -> Any:
     def compute(b: Builder, x: Any, y: Any) -> Any:
         if _is_float(x) or _is_float(y):  # Python keeps the first unless the second beats it, as no NaN does.
             return scalar.where(beats(_float(y), _float(x)), _float(y), _float(x))

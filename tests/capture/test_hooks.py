@@ -18,7 +18,9 @@ NEEDED_BY = {
     "branch_merge": "capture/test_control_flow.py::test_branches_differ_in_size_and_layout",
     "branch_results": "capture/test_control_flow.py::test_a_branch_returns_its_operand_under_autograd",
     "branch_scope": "capture/test_control_flow.py::test_a_branch_that_is_not_taken_checks_nothing",
-    "breaks_at_questions": "capture/test_control_flow.py::test_a_list_of_late_length_breaks_the_graph_or_is_refused",
+    "breaks_at_questions": (
+        "capture/test_control_flow.py::test_a_list_of_late_length_breaks_the_graph_or_is_refused"
+    ),
     "breaks_in_loops": "capture/test_control_flow.py::test_the_code_before_a_loop_with_a_break_is_compiled",
     "cached_row_lengths": "capture/test_jagged.py::test_padding_by_cached_lengths_has_a_gradient",
     "contiguity": "capture/test_late_sizes.py::test_factories_and_layout_questions",
@@ -26,10 +28,14 @@ NEEDED_BY = {
     "frames": "capture/test_registration.py::test_late_sizes_stay_in_the_graph_without_flags",
     "function_replacement": "capture/test_jagged.py::test_built_from_a_list_of_selections",
     "jagged_tangents": "capture/test_jagged.py::test_a_returned_tensor_with_holes_has_a_gradient",
-    "layout_guards": "capture/test_detection.py::test_filling_the_padded_batch_exactly_does_not_compile_again",
+    "layout_guards": (
+        "capture/test_detection.py::test_filling_the_padded_batch_exactly_does_not_compile_again"
+    ),
     "module_floats": "capture/test_registration.py::test_a_modules_float_is_constant_until_it_changes",
     "node_evaluation": "capture/test_late_sizes.py::test_a_count_broadcasts_with_an_input_size",
     "packed_sequences": "capture/test_recurrent.py::test_bad_lengths_raise",
+    "python_numbers": "operators/test_python_numbers.py::test_compiled[cancelling]",
+    "tensorified_floats": "operators/test_python_numbers.py::test_compiled[dividing]",
     "questions": "capture/test_control_flow.py::test_a_branch_that_is_not_taken_checks_nothing",
     "ragged_size_guards": "capture/test_jagged.py::test_a_returned_tensor_has_a_gradient",
     "random_draws": "operators/test_random_numbers.py::test_each_draw_happens_once_whether_it_is_used_or_not",

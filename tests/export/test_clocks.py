@@ -105,6 +105,6 @@ def test_a_time_that_is_only_shown_is_not_in_the_program():
     ],
 )
 def test_a_time_that_cannot_be_followed_is_refused(read):
-    with pytest.raises(latebind.CaptureError, match="test_clocks.py"):
+    with pytest.raises(latebind.CaptureError, match=r"test_clocks\.py"):
         latebind.export(lambda x: x * read(), (X,), check=False)
     assert isinstance(datetime.datetime.now(), datetime.datetime)

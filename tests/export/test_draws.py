@@ -94,7 +94,7 @@ def test_a_seeded_draw_in_a_loop_on_data_is_refused():
             x = x + generator.random()
         return x
 
-    with pytest.raises(latebind.CaptureError, match="random.random"):
+    with pytest.raises(latebind.CaptureError, match=r"random\.random"):
         latebind.export(model, (X,), check=False)
 
 
@@ -121,6 +121,6 @@ def has_a_generator(x):
 @pytest.mark.parametrize("model", [seeds, seeds_in_a_fork, draws_in_a_fork, has_a_generator])
 def test_a_model_that_controls_pytorchs_generator_is_refused(model):
     before = states()
-    with pytest.raises(latebind.CaptureError, match="(?i)generator"):
+    with pytest.raises(latebind.CaptureError, match=r"(?i)generator"):
         latebind.export(model, (X,), check=False)
     assert states() == before

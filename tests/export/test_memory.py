@@ -121,7 +121,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("recipe", REFUSED.values(), ids=REFUSED)
 def test_refused(recipe):
-    with pytest.raises(latebind.CaptureError, match="test_memory.py"):
+    with pytest.raises(latebind.CaptureError, match=r"test_memory\.py"):
         latebind.export(Model(*recipe), (CALLS[0],), check=False)
 
 

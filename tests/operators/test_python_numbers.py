@@ -121,7 +121,7 @@ def assert_as_python(name, run):
     function, pairs = CASES[name]
     for pair in pairs:
         actual = outcome(run, tensor_of(pair))
-        if actual != OverflowError or not is_beyond_int64(name, pair):
+        if actual is not OverflowError or not is_beyond_int64(name, pair):
             assert actual == outcome(function, *pair), pair
 
 

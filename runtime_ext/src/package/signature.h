@@ -20,6 +20,7 @@ struct Input {
   bool is_integer, is_mutated;
   std::vector<Extent> extents;  // a tensor's sizes, or an integer's value
   size_t argument;              // its position among the program's arguments
+  std::string not_contiguous;   // the error for a tensor that is not, if the results depend on its strides
 
   int rank() const { return is_integer ? -1 : int(extents.size()); }
 };
@@ -91,7 +92,8 @@ class Signature {
 
   void read_input(const Json& json) {
     inputs.push_back({json["name"].string(), read_dtype(json), !json["value"].is_null(),
-                      json["mutated"].boolean(), {}, json["argument"].index(argument_count)});
+                      json["mutated"].boolean(), {}, json["argument"].index(argument_count), {}});
+    if (const Json* message = json.find("not_contiguous")) inputs.back().not_contiguous = message->string();
     if (inputs.back().is_integer) return read_extent(json["value"]);
     for (const Json& size : read_shape(json)) read_extent(size);
   }
@@ -161,6 +163,8 @@ class Signature {
     const i64 bytes = byte_count(tensor);
     if (bytes < 0) refuse(input, "a tensor that fits in memory", "sizes whose product overflows");
     if (bytes > 0 && !tensor.data) refuse(input, "a tensor with data", "a null pointer");
+    if (!input.not_contiguous.empty() && !is_contiguous(tensor))
+      fail(LB_RUNTIME_ERROR, "%s", input.not_contiguous.c_str());
   }
 
   // The program was traced with a mutated input apart from the others.

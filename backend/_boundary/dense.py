@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
@@ -30,6 +31,12 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     """What the tensor is, if `resolved` cannot make it plain dense memory."""
     with tensor_kinds.without_overrides():
         return special_kind(tensor) or missing_memory(tensor)
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    """Whether it is dense, and all of its elements are in its storage."""
+    with tensor_kinds.without_overrides():
+        return obstacle(tensor) is None and not tensor_kinds.is_zero_tensor(tensor)
 
 
 def special_kind(tensor: torch.Tensor) -> str | None:
@@ -93,12 +100,19 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
     return len(offsets.unique()) < tensor.numel()
 
 
+def byte_range(tensor: torch.Tensor) -> range:
+    """From its first byte to its last. Empty if it has no memory."""
+    return range(tensor.data_ptr(), tensor.data_ptr() + _span(tensor)) if has_data(tensor) else range(0)
+
+
+def intersect(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether any byte belongs to both. Views that only interleave, such as two columns, share none."""
-    distance = second.data_ptr() - first.data_ptr()
-    if first.device != second.device or not -_span(second) < distance < _span(first):
+    if first.device != second.device or not intersect(byte_range(first), byte_range(second)):
         return False
-    import numpy as np
 
     def layout_of(tensor: torch.Tensor) -> np.ndarray:  # Nothing reads it, so it may be on a GPU.
         interface = {
