@@ -52,11 +52,11 @@ def __getattr__(name: str) -> Any:
 
 
 def _install() -> None:
-    from latebind._torch_private import lazy_namespace  # only once the release has been checked
+    from latebind._torch_private.patches import lazy_namespace
 
     # torch.export.load looks up the operators that an exported program holds.
-    lazy_namespace.install("latebind", "", "latebind._export.operators")
-    lazy_namespace.install("higher_order", "latebind_", "latebind._export.operators")
+    lazy_namespace.install("latebind", "", "latebind._tracer.operators")
+    lazy_namespace.install("higher_order", "latebind_", "latebind._tracer.operators")
 
 
 _torch_release.check(torch.__version__)

@@ -50,7 +50,7 @@ class Explanation:
         }
         if self.host_reads:
             sections["Host reads"] = self.host_reads
-        lines = [f"latebind compiled {self.graphs} graph{'s' * (self.graphs != 1)}."]
+        lines = [f"latebind compiled {_counted(self.graphs, 'graph')}."]
         for title, items in sections.items():
             lines.append(f"{title}:" if items else f"{title}: none")
             name_width = max((len(item.name) for item in items), default=0)
@@ -147,8 +147,15 @@ def _loops(op: ir.Op) -> str:
     extents = ", ".join(sizes.to_text(var.extent) for var in op.vars)
     reductions = [expr for expr in walk(op.expressions) if isinstance(expr, Reduce)]
     masked = any(expr.where is not TRUE for expr in reductions)
-    inside = f", with {len(reductions)} {'masked ' * masked}reduction{'s' * (len(reductions) > 1)}"
-    return f"over [{extents}]" + (inside if reductions else "")
+    if not reductions:
+        return f"over [{extents}]"
+    return (
+        f"over [{extents}], with {_counted(len(reductions), 'masked reduction' if masked else 'reduction')}"
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _fallbacks(graph: CompiledGraph) -> Iterator[Item]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from latebind._export.api import export
 from latebind._options import Options
 from latebind._registration import Backend
-from latebind._torch_private import self_checks
+from latebind._torch_private.patches import self_checks
 from latebind._torch_release import HookError
 from latebind.codegen import cache
 

@@ -48,5 +48,5 @@ def _culprit(error: Exception) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     modules = [(frame.f_globals.get("__name__", ""), frame.f_code.co_filename) for frame, _ in frames]
     ours = [Path(file) for name, file in modules if name.startswith("latebind.")]
-    hooks = [path for path in ours if "torch_private" in str(Path(*path.parts[-2:])) and path.stem != "gate"]
+    hooks = [path for path in ours if "_torch_private" in path.parts and path.stem != "gate"]
     return (hooks or ours)[-1].stem

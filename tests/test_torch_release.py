@@ -10,7 +10,7 @@ import torch
 from packaging.requirements import Requirement
 
 from latebind import _self_check, _torch_release
-from latebind._torch_private import self_checks
+from latebind._torch_private.patches import self_checks
 
 NEXT = f"{_torch_release.NEWEST[0]}.{_torch_release.NEWEST[1] + 1}.0"
 

@@ -10,8 +10,8 @@ import torch
 from latebind._capture.amended_decompositions import amended, explicit_promotions
 from latebind._capture.table import Function
 from latebind._torch_private.decompositions import OpOverload, pytorch_decompositions
-from latebind._torch_private.questions import Scope, inside
-from latebind._torch_private.symbols import UnansweredQuestion, is_late
+from latebind._torch_private.patches.shapes.late_guards import Stage, inside
+from latebind._torch_private.symbols import UndecidedGuard, is_late
 
 _BEYOND_CORE = """
     _adaptive_avg_pool2d_backward _batch_norm_no_update _batch_norm_with_update
@@ -40,9 +40,9 @@ def _unless_it_asks(op: OpOverload, decomposition: Function) -> Function:
         if op.overloadpacket.__name__ in _ASSUME_ELEMENTS and is_late(args):
             return NotImplemented
         try:
-            with inside(Scope.DECOMPOSITION):
+            with inside(Stage.DECOMPOSITION):
                 return decomposition(*args, **kwargs)
-        except UnansweredQuestion:
+        except UndecidedGuard:
             return NotImplemented
 
     return decompose

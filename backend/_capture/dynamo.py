@@ -23,27 +23,24 @@ from latebind._capture.refusal import refusal
 from latebind._capture.table import REPLACEMENTS, Function, late
 from latebind._capture.whole_call import is_repeatable
 from latebind._eager import EagerPolicy, first_location, in_aten, summary_of
-from latebind._torch_private import (
-    breaks_at_questions,
+from latebind._torch_private import size_arguments, traced_frames
+from latebind._torch_private.aot import Compiled, compile_through_aten
+from latebind._torch_private.decompositions import OpOverload
+from latebind._torch_private.patches.dynamo import (
+    breaks_at_guards,
     breaks_in_loops,
-    cached_row_lengths,
     contiguity,
     frames,
     function_replacement,
-    jagged_tangents,
-    layout_guards,
     module_floats,
     node_evaluation,
     packed_sequences,
     random_draws,
-    row_length_attributes,
-    size_arguments,
-    size_listener,
-    traced_frames,
+    tensorified_floats,
 )
-from latebind._torch_private.aot import Compiled, compile_through_aten
-from latebind._torch_private.decompositions import OpOverload
-from latebind._torch_private.symbols import UnansweredQuestion, tree_leaves
+from latebind._torch_private.patches.jagged import cached_row_lengths, jagged_tangents, row_length_attributes
+from latebind._torch_private.patches.shapes import layout_guards
+from latebind._torch_private.symbols import UndecidedGuard, tree_leaves
 
 # From an ATen graph and the positions of its weights to a function of a list of arguments.
 CompileGraph = Callable[[GraphModule, Sequence[int]], Any]
@@ -55,16 +52,15 @@ def install(backend_type: type) -> None:
     row_length_attributes.install()
     cached_row_lengths.install()
     contiguity.install()
-    size_listener.install()
     layout_guards.install()
-    breaks_at_questions.install()
+    breaks_at_guards.install()
     breaks_in_loops.install()
     module_floats.install()
     jagged_tangents.install()
     function_replacement.install(REPLACEMENTS)
     packed_sequences.install()
     random_draws.install()
-    size_arguments.install()
+    tensorified_floats.install()
     frames.install(backend_type, recovery.compile_frame)
 
 
@@ -120,7 +116,7 @@ def _compile_through_forms(
                     raise
                 if culprit is not None and culprit not in retrace.eager_gradients:
                     retrace.eager_gradients.add(culprit)
-                elif isinstance(error, UnansweredQuestion):
+                elif isinstance(error, UndecidedGuard):
                     raise refusal(error, (culprit or retrace.latest).stack_trace) from error
                 else:
                     raise

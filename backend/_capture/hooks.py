@@ -6,17 +6,9 @@ import functools
 
 from latebind._capture import forms  # noqa: F401 (importing it fills the table)
 from latebind._capture.table import SHAPE_RULES
-from latebind._torch_private import (
-    branch_merge,
-    branch_results,
-    branch_scope,
-    fake_dispatch,
-    python_numbers,
-    questions,
-    ragged_size_guards,
-    row_lengths,
-    tensorified_floats,
-)
+from latebind._torch_private.patches.cond import branch_merge, branch_results, branch_scope
+from latebind._torch_private.patches.jagged import ragged_size_guards, row_lengths
+from latebind._torch_private.patches.shapes import fake_dispatch, late_guards, python_numbers, size_listener
 
 
 @functools.cache
@@ -26,7 +18,7 @@ def install() -> None:
     branch_merge.install()
     branch_scope.install()
     row_lengths.install()
-    questions.install()
+    late_guards.install()
     ragged_size_guards.install()
     python_numbers.install()
-    tensorified_floats.install()
+    size_listener.install()

@@ -1,4 +1,4 @@
-"""Keeps a call whole when tracing through it would need the answer to a question about a late size.
+"""Keeps a call whole when tracing through it would need a guard on a late size.
 
 The shapes of its results are found by running it on small tensors of several sizes. A result's size that
 follows no operand's is decided at run time; the others are checked at run time like any traced shape.

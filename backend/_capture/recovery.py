@@ -20,8 +20,9 @@ from torch.fx import Node
 from latebind._capture import handlers
 from latebind._capture.refusal import refusal
 from latebind._eager import EagerPart, EagerPolicy, summary_of
-from latebind._torch_private import frames, traced_frames
-from latebind._torch_private.symbols import UnansweredQuestion
+from latebind._torch_private import traced_frames
+from latebind._torch_private.patches.dynamo import frames
+from latebind._torch_private.symbols import UndecidedGuard
 from latebind.lowering.errors import Location, SetupError
 
 # Dynamo has no way to hand a backend's state to the hooks that it calls while it traces a frame.
@@ -36,10 +37,10 @@ def compile_frame(frame: frames.Frame) -> Any:
     except Exception as error:
         inner, stack_trace = frames.raised_by_backend(error), traced_frames.stack_trace_of(error)
         if frame.must_be_one_graph():
-            question = _question_behind(error)
-            if question is None or inner is not None:
+            guard = _guard_behind(error)
+            if guard is None or inner is not None:
                 raise
-            raise refusal(question, stack_trace) from None
+            raise refusal(guard, stack_trace) from None
         if not frames.is_graph_break(error):
             if not (policy.is_allowed and _is_failure(inner or error)):
                 raise
@@ -87,7 +88,7 @@ def _is_failure(error: BaseException) -> bool:
     return not (traced_frames.is_signal(error) or isinstance(error, SetupError | Warning))
 
 
-def _question_behind(error: BaseException | None) -> UnansweredQuestion | None:
-    while error is not None and not isinstance(error, UnansweredQuestion):
+def _guard_behind(error: BaseException | None) -> UndecidedGuard | None:
+    while error is not None and not isinstance(error, UndecidedGuard):
         error = error.__cause__ or error.__context__
     return error

@@ -1,14 +1,14 @@
-"""The error for a program that needs, while it is traced, an answer that only its data can give."""
+"""The error for a program that needs, while it is traced, a value that only its data can give."""
 
 from __future__ import annotations
 
-from latebind._torch_private.symbols import UnansweredQuestion
+from latebind._torch_private.symbols import UndecidedGuard
 from latebind.lowering.errors import CaptureError, Location
 
 
-def refusal(question: UnansweredQuestion, stack_trace: str | None) -> CaptureError:
+def refusal(guard: UndecidedGuard, stack_trace: str | None) -> CaptureError:
     return CaptureError(
-        f"latebind cannot trace this line as one graph: it needs the value of `{question.cond}`, "
+        f"latebind cannot trace this line as one graph: it needs the value of `{guard.cond}`, "
         "which depends on data.",
         Location.from_stack_trace(stack_trace),
         "A size may depend on data, but a Python branch, a list's length and a tensor's rank may not.\n"

@@ -72,23 +72,23 @@ def as_pytorch_does(function: Function, *args: Any) -> Any:
         return function(*args)
 
 
-def spellings(*names: str) -> list[Function]:
+def function_variants(*names: str) -> list[Function]:
     """The functions `torch.name` and the methods `Tensor.name` that exist."""
     found = (getattr(owner, name, None) for name in names for owner in (torch, torch.Tensor))
     return [function for function in found if inspect.isroutine(function)]
 
 
 def form(*targets: Function | str, when: Condition = late) -> Callable[[F], F]:
-    """Register a call form for these functions. A name stands for its `spellings`.
+    """Register a call form for these functions. A name stands for its `function_variants`.
 
     One such as "library::name" is an operator that may not be loaded yet. Its form takes it first.
     """
 
     def register(function: F) -> F:
         for target in targets:
-            is_spelt = isinstance(target, str) and "::" not in target
-            for spelling in spellings(str(target)) if is_spelt else [target]:
-                CALL_FORMS[spelling].append(Form(function, when))
+            is_name = isinstance(target, str) and "::" not in target
+            for variant in function_variants(str(target)) if is_name else [target]:
+                CALL_FORMS[variant].append(Form(function, when))
         return function
 
     return register

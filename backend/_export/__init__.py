@@ -1,9 +1,4 @@
-"""`latebind.export`: traces a model, with its Python control flow, into an ExportedProgram.
+"""`latebind.export`: from a model to an ExportedProgram, and from that to the graph that lowering takes.
 
-Entry: api, inputs, tracing, first_call, answers, outputs, lineage, assembly.
-Recording calls as nodes: mode, recorder, graphs, memory, arithmetic, cleanup.
-Converting a function's source: sources, syntax, naming, rewriting, conversion, redirection.
-What converted code calls: runtime, frames, variables, callers, substitutes, sequences, lookups, spelling.
-Rejoining paths: regions, structured, state, heap, joining, templates, values, lists.
-Towards lowering: flatten, foreign, relabelling.
+`api.py` calls `tracing.py`, which drives the tracer and the control-flow converter. `flatten.py` goes back.
 """

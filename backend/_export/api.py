@@ -11,11 +11,11 @@ from typing import Any
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from latebind import _progress
-from latebind._export import dropped_state
 from latebind._export.assembly import Convention, held_tensors
-from latebind._export.checking import check_example, compare_with_eager
-from latebind._export.eager import Eager
+from latebind._export.check.checking import check_example, compare_with_eager
+from latebind._export.check.eager_run import Eager
 from latebind._export.inputs import describe_leaf
+from latebind._export.state import dropped_state
 from latebind._export.tracing import exporting, trace
 from latebind._torch_private.programs import specs_by_leaf, tree_flatten_with_path
 
@@ -51,9 +51,11 @@ def export(
             paths, specs_by_leaf(signature, in_spec, dynamic_shapes), strict=True
         )
     ]
-    with exporting(model):
+    with exporting(model) as references:
         eager = Eager(model, (args, kwargs))
-        traced = trace(model, leaves, held_tensors(model), Convention((args, kwargs), in_spec, names))
+        traced = trace(
+            model, leaves, held_tensors(model), Convention((args, kwargs), in_spec, names), references
+        )
         check_example(traced, leaves)
         notices = [*traced.notices, *dropped_state.notices(traced.dropped, eager)]
         if check:

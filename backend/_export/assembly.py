@@ -14,10 +14,11 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 from torch.export.graph_signature import InputKind, OutputKind
 
-from latebind._export.cleanup import prune
+from latebind._boundary import dense
 from latebind._export.inputs import Inputs
 from latebind._torch_private.fake_tensors import symbols_in, value_range
 from latebind._torch_private.programs import TreeSpec, new_program, rename
+from latebind._tracer.pruning import prune
 
 _MARK = {"latebind": 1}
 _PREFIXES = {InputKind.PARAMETER: "p", InputKind.BUFFER: "b", InputKind.CONSTANT_TENSOR: "c"}
@@ -95,7 +96,7 @@ def _ranges(inputs: Inputs, module: fx.GraphModule) -> dict[Any, Any]:
     """An input's range is the declared one. Whatever tracing has learnt beyond that, the graph checks."""
     graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
     symbols = symbols_in([node.meta.get("val") for graph in graphs for node in graph.nodes])
-    ranges = {symbol: inputs.world.bounds(symbol) for symbol in sorted(symbols, key=str)}
+    ranges = {symbol: inputs.fake_env.bounds(symbol) for symbol in sorted(symbols, key=str)}
     for symbol in symbols & inputs.symbols.keys():
         ranges[symbol] = value_range(
             inputs.symbols[symbol].declared.low, inputs.symbols[symbol].declared.high
@@ -119,6 +120,10 @@ def _lift(inputs: Inputs, held: Sequence[Held]) -> dict[fx.Node, Held]:
         if recorder.inputs[node].was_written:  # so that running the program leaves the model as it is
             kind = InputKind.BUFFER
             each = dataclasses.replace(each, kind=kind, tensor=tensor.detach().clone())
+        elif dense.is_lazy(tensor):  # `torch.export.save` would write its memory and drop the flag.
+            plain = dense.resolved(tensor.detach())
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            each = dataclasses.replace(each, tensor=torch.nn.Parameter(plain) if is_parameter else plain)
         rename(node, re.sub(r"\W", "_", f"{_PREFIXES[each.kind]}_{each.name}").lower())
         node.target = node.name
         lifted[node] = each

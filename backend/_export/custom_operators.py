@@ -8,14 +8,14 @@ from typing import Any
 import sympy
 from torch import Tensor
 
+from latebind._control_flow.merge.raising import is_deliberate
 from latebind._export.inputs import Inputs
-from latebind._export.interruptions import Refusal, describe_line, origin_of
-from latebind._export.raising import is_deliberate
 from latebind._torch_private import schemas
 from latebind._torch_private.fake_tensors import formula
 from latebind._torch_private.python_kernels import fake_function, python_kernel
 from latebind._torch_private.schemas import OpOverload
 from latebind._torch_private.symbols import tree_leaves, tree_map
+from latebind._tracer.interruptions import Refusal, describe_line, origin_of
 from latebind.lowering.errors import Location
 
 _BUILT_IN = ("aten", "latebind", "prim", "prims", "profiler")
@@ -43,7 +43,7 @@ def trace_through(inputs: Inputs, op: OpOverload, args: Sequence[Any], kwargs: M
             raise Refusal(problem, "Write it with PyTorch's operators alone.", origin_of(error)) from error
         return NotImplemented  # It calls NumPy, say.
     if fake is not None:
-        with recorder.world.unrecorded():
+        with recorder.fake_env.unrecorded():
             copies = tree_map(lambda x: x.detach() if isinstance(x, Tensor) else x, (tuple(args), kwargs))
             promised = op(*copies[0], **copies[1])
         if _disagree(inputs, promised, results):

@@ -14,13 +14,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from latebind._boundary import dense
-from latebind._export import operators
 from latebind._export.assembly import is_ours
-from latebind._export.foreign import export_again
 from latebind._export.inputs import DIM_NAMES
 from latebind._export.relabelling import Relabelling
+from latebind._export.stock_program import export_again
 from latebind._torch_private.fake_tensors import symbols_in
 from latebind._torch_private.programs import TreeSpec, size_ranges
+from latebind._tracer import operators
 
 aten = torch.ops.aten
 Part = Literal["tensor", "values", "offsets", "lengths", "integer", "constant"]
@@ -146,6 +146,9 @@ def _take_out_memory_checks(graph: fx.Graph) -> dict[Any, Any]:
     contiguous = graph.find_nodes(op="call_function", target=operators.REQUIRE_CONTIGUOUS)
     messages = {node.args[0]: node.args[1] for node in contiguous}
     for node in (*contiguous, *graph.find_nodes(op="call_function", target=operators.REQUIRE_DISJOINT)):
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.resolve_conj.default):
+        node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
     return messages
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from latebind._export import arithmetic
-from latebind._export.admission import objection
-from latebind._export.operators import JAGGED_PARTS, REQUIRE
-from latebind._export.recorder import Recorder
 from latebind._torch_private.fake_tensors import formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import Declared, declared_size
 from latebind._torch_private.symbols import Size, require_all
+from latebind._tracer import arithmetic
+from latebind._tracer.admission import objection
+from latebind._tracer.operators import JAGGED_PARTS, REQUIRE
+from latebind._tracer.recorder import Recorder
 from latebind.lowering.errors import CaptureError
 
 DIM_NAMES = "latebind_dim_names"
@@ -56,7 +56,7 @@ def describe_leaf(name: str, example: Any, spec: Any) -> Leaf:
 
 class Inputs:
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.world, self.graphs = recorder, recorder.world, recorder.graphs
+        self.recorder, self.fake_env, self.graphs = recorder, recorder.fake_env, recorder.graphs
         self.symbols: dict[Any, InputSymbol] = {}
         self.placeholders: list[fx.Node] = []
         self._named: dict[str, Size] = {}
@@ -71,7 +71,7 @@ class Inputs:
         if isinstance(example, Tensor):
             pairs = enumerate(zip(example.shape, leaf.sizes, strict=True))
             shape = [self._size(*pair, f"{leaf.name}.shape[{dim}]") for dim, pair in pairs]
-            value: Any = self.world.tensor(shape, example.dtype, example.device)
+            value: Any = self.fake_env.tensor(shape, example.dtype, example.device)
         elif isinstance(example, bool | int | float | str | None):
             value = self._size(example, leaf.sizes[0], leaf.name) if leaf.sizes else example
         else:
@@ -101,7 +101,7 @@ class Inputs:
             size = node.meta["val"].shape[dim]
             actual = self.graphs.call(torch.ops.aten.sym_size.int, (node, dim), size)
             expected = arithmetic.compute(self.graphs, formula(size))
-            agrees = self.graphs.call(operator.eq, (actual, expected), self.world.size(0, 1) == 1)
+            agrees = self.graphs.call(operator.eq, (actual, expected), self.fake_env.size(0, 1) == 1)
             self.graphs.call(
                 REQUIRE, (agrees, f"{node.name}.shape[{dim}] breaks its declared relation"), None
             )
@@ -118,7 +118,7 @@ class Inputs:
             raise ValueError(f"{description} is {example}, which dynamic_shapes does not allow")
         size = self._named.get(declared.name or description)
         if size is None:
-            size = self._named[declared.name or description] = self.world.size(declared.low, declared.high)
+            size = self._named[declared.name or description] = self.fake_env.size(declared.low, declared.high)
             self.symbols[formula(size)] = InputSymbol(declared, root, description)
         if (first := self.symbols[formula(size)]).example != root:
             raise ValueError(f"{description} is {example}, which disagrees with {first.description}")
@@ -134,7 +134,7 @@ class Inputs:
                 self.graphs.define(symbol, functools.partial(self._solve, size, symbol))
 
     def _solve(self, size: Any, symbol: Any) -> fx.Node:
-        root, number = self.graphs.root, self.world.number
+        root, number = self.graphs.root, self.fake_env.number
         scale, offset = int(size.coeff(symbol)), int(size.subs(symbol, 0))
         shifted = root.call(operator.sub, (root.sources[size](), offset), number(size - offset))
         return root.call(operator.floordiv, (shifted, scale), number(symbol))
@@ -149,10 +149,12 @@ class Inputs:
         ragged = real.ragged_dim - 1
         shape[ragged] = self._size(shape[ragged], Declared(key), f"{name}.values().shape[{ragged}]")
         likes = [(shape, values), ([edges], real.offsets), ([edges - 1], real.lengths)]
-        parts = [self.world.tensor(size, x.dtype, x.device) for size, x in likes if x is not None]
+        parts = [self.fake_env.tensor(size, x.dtype, x.device) for size, x in likes if x is not None]
         # A saved program can describe only dense tensors. This one is right but for the ragged size.
         shape[ragged] = self._size(2, Declared(), f"{name}.shape[{real.ragged_dim}]")
-        whole = self._placeholder(name, self.world.tensor([edges - 1, *shape], values.dtype, values.device))
+        whole = self._placeholder(
+            name, self.fake_env.tensor([edges - 1, *shape], values.dtype, values.device)
+        )
         split = self.graphs.call(JAGGED_PARTS, (whole, real.ragged_dim, real.lengths is not None), parts)
         for index, part in enumerate(parts):
             node = self.graphs.item(split, index)

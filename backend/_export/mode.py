@@ -11,15 +11,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from latebind._capture.table import forms_of
-from latebind._export import custom_operators, structured, unpredictable
-from latebind._export.answers import Answers
-from latebind._export.interruptions import Refusal, current_location
-from latebind._export.lists import GrowingList
+from latebind._control_flow.merge.growing_list import GrowingList
+from latebind._control_flow.objects import watching
+from latebind._control_flow.runtime import structured_operators
+from latebind._export import custom_operators
+from latebind._export.ambient import unpredictable
+from latebind._export.guard_resolver import GuardResolver
 from latebind._torch_private import builtins, schemas
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind._torch_private.jagged import is_jagged
 from latebind._torch_private.region_operator import is_region_operator
-from latebind._torch_private.symbols import UnansweredQuestion, require, tree_leaves, tree_map
+from latebind._torch_private.symbols import UndecidedGuard, require, tree_leaves, tree_map
+from latebind._tracer.interruptions import Refusal, current_location
 
 Function = Callable[..., Any]
 _CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
@@ -52,9 +55,9 @@ _SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
 
 
 class ExportMode(TorchFunctionMode):
-    def __init__(self, answers: Answers) -> None:
+    def __init__(self, resolver: GuardResolver) -> None:
         super().__init__()
-        self.answers, self.recorder = answers, answers.inputs.recorder
+        self.resolver, self.recorder = resolver, resolver.inputs.recorder
 
     def __torch_function__(
         self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -69,15 +72,15 @@ class ExportMode(TorchFunctionMode):
         with self:
             if (result := self._trace_ourselves(func, args, kwargs)) is not NotImplemented:
                 return result
-        answered = set()
-        with self._inside_pytorch():
+        resolved = set()
+        with self._inside_pytorch(), watching.paused_for(func):
             while True:
                 try:
                     return self._note_strides(func, args, kwargs, _call(func, args, kwargs))
-                except UnansweredQuestion as error:  # from a shape function, which gets no answers
-                    if error.cond in answered or self.answers.answer(error.cond) is None:
-                        raise self.answers.refusal(error.cond) from None
-                    answered.add(error.cond)
+                except UndecidedGuard as error:  # from a shape function, whose guards are not resolved
+                    if error.cond in resolved or self.resolver.resolve(error.cond) is None:
+                        raise self.resolver.refusal(error.cond) from None
+                    resolved.add(error.cond)
 
     def _note_strides(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         lays_out = func is Tensor.contiguous or (
@@ -103,32 +106,32 @@ class ExportMode(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _inside_pytorch(self) -> Iterator[None]:
-        before, self.answers.inside_pytorch = self.answers.inside_pytorch, True
+        before, self.resolver.inside_pytorch = self.resolver.inside_pytorch, True
         try:
             yield
         finally:
-            self.answers.inside_pytorch = before
+            self.resolver.inside_pytorch = before
 
     def _trace_ourselves(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_region_operator(func):
-            if func.name() not in structured.OPERATORS:
+            if func.name() not in structured_operators.OPERATORS:
                 raise Refusal(
                     f"cannot export the operator `{func.name()}`.", "Write it as a Python loop or branch."
                 )
-            return structured.OPERATORS[func.name()](*args, **kwargs)
+            return structured_operators.OPERATORS[func.name()](*args, **kwargs)
         if isinstance(func, schemas.OpOverloadPacket) and not str(func).startswith("aten."):
             for form in forms_of(func):  # which may take numbers that no overload does
                 if (result := form(*args, **kwargs)) is not NotImplemented:
                     return result
             func = schemas.resolve_overload(func, args, kwargs)
         if isinstance(func, schemas.OpOverload):
-            return custom_operators.trace_through(self.answers.inputs, func, args, kwargs)
+            return custom_operators.trace_through(self.resolver.inputs, func, args, kwargs)
         if any(isinstance(x, GrowingList) for x in (*args, *kwargs.values())):
             return _with_growing_list(func, *args, **kwargs)
         if func == _SET_DATA:
             return self.recorder.rebind(*args)
         if func is Tensor.__format__ and _is_integer(args[0]):  # The string may be a key.
-            self.answers.convert_caller()
+            self.resolver.convert_caller()
         if func in (torch.equal, Tensor.equal):
             return _equal(*args, **kwargs)
         if func in (torch.allclose, Tensor.allclose):
@@ -189,7 +192,7 @@ def _equal(input: Tensor, other: Tensor) -> Any:
     same_shape: Any = True
     for a, b in zip(input.shape, other.shape, strict=True):
         same_shape &= a == b
-    return structured.cond(same_shape, lambda: (input == other).all().item(), lambda: False)
+    return structured_operators.cond(same_shape, lambda: (input == other).all().item(), lambda: False)
 
 
 def _with_growing_list(func: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from latebind._export import unpredictable
-from latebind._export.interruptions import Refusal
-from latebind._export.lists import GrowingList
-from latebind._export.memory import Memory, Uncertain
-from latebind._export.operators import JAGGED
-from latebind._export.recorder import Recorder
-from latebind._export.sequences import Counted
+from latebind._control_flow.merge.growing_list import GrowingList
+from latebind._control_flow.runtime.sequences import Counted
+from latebind._export.ambient import unpredictable
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import TreeSpec
 from latebind._torch_private.symbols import tree_flatten
+from latebind._tracer.interface import Memory, Uncertain
+from latebind._tracer.interruptions import Refusal
+from latebind._tracer.operators import JAGGED
+from latebind._tracer.recorder import Recorder
 from latebind.lowering.errors import Location
 
 aten = torch.ops.aten
@@ -52,7 +52,7 @@ def _result(recorder: Recorder, leaf: Any, replaced: set[Memory], location: Loca
         return _jagged_result(recorder, leaf, replaced, location)
     if isinstance(leaf, Tensor):
         view = recorder.view_of(leaf)
-        if replaced & {view.memory, *view.memory.twins}:
+        if replaced & {view.memory, *view.memory.may_alias}:
             return recorder.node_of(leaf.clone())
         recorder.strides.read(view.memory, view.made_by)
         own = next((node for node, memory in recorder.inputs.items() if memory is view.memory), None)
@@ -75,5 +75,5 @@ def _jagged_result(
     parts = [_result(recorder, part, replaced, location) for part in (values, rows.offsets, rows.lengths)]
     cached = [rows.cache.get(extreme) for extreme in ("min_seqlen", "max_seqlen")]
     extremes = [None if each is None else each.shape[0] for each in cached]
-    like = recorder.world.tensor([rows.offsets.shape[0] - 1, *values.shape], values.dtype, values.device)
+    like = recorder.fake_env.tensor([rows.offsets.shape[0] - 1, *values.shape], values.dtype, values.device)
     return recorder.graphs.call(JAGGED, (*parts, rows.ragged_dim, *extremes), like)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from latebind._capture import hooks
-from latebind._torch_private.fake_tensors import FakeWorld, formula, value_range
+from latebind._torch_private.fake_tensors import FakeEnv, formula, value_range
 
 _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -22,7 +22,7 @@ _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 class Relabelling:
     def __init__(self, input_ranges: Mapping[Any, tuple[int, int | None]]) -> None:
         hooks.install()
-        self._world = FakeWorld()
+        self._world = FakeEnv()
         self._names: dict[Any, Any] = {}
         self._examples: dict[Any, Any] = {}
         self.ranges: dict[str, tuple[int, int | None]] = {}

@@ -18,26 +18,27 @@ from torch.export import ExportedProgram
 from latebind._capture import hooks
 from latebind._capture.mode import FormMode
 from latebind._capture.table import REPLACEMENTS
-from latebind._export import (
-    ambient,
-    dropped_state,
-    interruptions,
-    outputs,
-    raising,
-    sharing,
-    structured,
-    unpredictable,
-    watching,
-)
-from latebind._export.answers import Answers
+from latebind._control_flow.conversion import Conversions
+from latebind._control_flow.merge import raising
+from latebind._control_flow.objects import watching
+from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
+from latebind._control_flow.redirection import redirected
+from latebind._control_flow.runtime import structured_operators
+from latebind._export import outputs
+from latebind._export.ambient import interception, unpredictable
+from latebind._export.ambient.readings import Readings, SimulatedClock
 from latebind._export.assembly import Convention, Held, assemble
-from latebind._export.assignments import assignments
-from latebind._export.conversion import Conversions
-from latebind._export.eager import Eager
-from latebind._export.first_call import FirstCall
-from latebind._export.heap import Heap
+from latebind._export.check.eager_run import Eager
+from latebind._export.guard_resolver import GuardResolver
 from latebind._export.inputs import Inputs, Leaf
-from latebind._export.interruptions import (
+from latebind._export.mode import ExportMode
+from latebind._export.state import dropped_state, sharing
+from latebind._export.state.assignments import assignments
+from latebind._export.state.first_call import FirstCall
+from latebind._torch_private.patches.shapes.size_listener import listening
+from latebind._tracer import interruptions
+from latebind._tracer.interface import active
+from latebind._tracer.interruptions import (
     Disagreement,
     Interruption,
     NeedsConversion,
@@ -45,11 +46,8 @@ from latebind._export.interruptions import (
     describe_line,
     origin_of,
 )
-from latebind._export.mode import ExportMode
-from latebind._export.readings import Readings, SimulatedClock
-from latebind._export.recorder import Recorder, active
-from latebind._export.redirection import redirected
-from latebind._torch_private.size_listener import listening
+from latebind._tracer.recorder import Recorder
+from latebind._tracer.region_tracer import RegionTracer
 from latebind.lowering.errors import CaptureError, Location
 
 # Converted functions are swapped in for the whole process.
@@ -59,8 +57,13 @@ _SIMULATED_CLOCKS = ((0, 0), (31_415_926_535_897_932, 27_182_818_284_590_451), (
 
 
 class _Incomplete(Exception):
-    def __init__(self, requests: Sequence[NeedsConversion], imports: Sequence[watching.NeedsImport]) -> None:
-        self.requests, self.imports = requests, imports
+    def __init__(
+        self,
+        requests: Sequence[NeedsConversion],
+        imports: Sequence[watching.NeedsImport],
+        reached: Sequence[Any],
+    ) -> None:
+        self.requests, self.imports, self.reached = requests, imports, reached
 
 
 @dataclass(frozen=True)
@@ -74,27 +77,34 @@ class Traced:
 
 
 @contextlib.contextmanager
-def exporting(model: Callable[..., Any]) -> Iterator[None]:
+def exporting(model: Callable[..., Any]) -> Iterator[interception.References]:
     """Around all the traces and eager calls of a model that is written in Python."""
-    with _LOCK, ambient.intercepted(Heap([model]).reached.values()):
-        yield
+    with _LOCK, interception.intercepted(ObjectSnapshot([model]).reached.values()) as references:
+        yield references
 
 
 def trace(
-    model: Callable[..., Any], leaves: Sequence[Leaf], held: Sequence[Held], convention: Convention
+    model: Callable[..., Any],
+    leaves: Sequence[Leaf],
+    held: Sequence[Held],
+    convention: Convention,
+    references: interception.References | None = None,
 ) -> Traced:
+    """`references` is what `exporting` gave. A graph reads no clock through Python, and needs none."""
     hooks.install()
     readings = Readings()
     try:
         with _LOCK:
-            traced = _Tracer(model, leaves, held, convention, readings).trace()
+            traced = _Attempts(model, leaves, held, convention, readings, references).trace()
     except CaptureError:
         if not readings.has_read_clock:
             raise
         # Perhaps the time is only shown or logged, by code that needs a plain number.
         with _LOCK, contextlib.suppress(CaptureError):
             clocks = (Readings(SimulatedClock(*each)) for each in _SIMULATED_CLOCKS)
-            first, *others = (_Tracer(model, leaves, held, convention, each).trace() for each in clocks)
+            first, *others = (
+                _Attempts(model, leaves, held, convention, each, references).trace() for each in clocks
+            )
             if all(_is_same(first.program, other.program) for other in others):
                 return first
         raise
@@ -109,7 +119,9 @@ def _is_same(first: ExportedProgram, second: ExportedProgram) -> bool:
     return code(first) == code(second) and all(a is b or torch.equal(a, b) for a, b in constants)
 
 
-class _Tracer:
+class _Attempts:
+    """Traces until a trace needs no further conversion, import or eager call."""
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -117,6 +129,7 @@ class _Tracer:
         held: Sequence[Held],
         convention: Convention,
         readings: Readings,
+        references: interception.References | None,
     ) -> None:
         self._model, self._leaves, self._held, self._convention = model, leaves, held, convention
         self._location = _location_of(model)
@@ -125,7 +138,7 @@ class _Tracer:
         self._conversions = Conversions()
         self._first_call = FirstCall(self._eager)
         self._sharing = sharing.Sharing(self._location)
-        self._readings = readings
+        self._readings, self._references = readings, references
 
     def trace(self) -> Traced:
         try:
@@ -141,7 +154,11 @@ class _Tracer:
 
     def _attempt_until_complete(self) -> Traced:
         conversions = self._conversions
-        replacements = {**REPLACEMENTS, torch.cond: structured.cond, torch.while_loop: structured.while_loop}
+        replacements = {
+            **REPLACEMENTS,
+            torch.cond: structured_operators.cond,
+            torch.while_loop: structured_operators.while_loop,
+        }
         while True:
             self._first_call.run()
             try:
@@ -150,27 +167,27 @@ class _Tracer:
             except _Incomplete as incomplete:
                 for each in incomplete.imports:
                     each.load()
-                conversions.add(incomplete.requests)
+                conversions.add(incomplete.requests, incomplete.reached)
             except Disagreement:
                 if conversions.keeps_apart:
                     raise
                 conversions.keep_apart()
 
     def _attempt(self) -> Traced:
-        recorder = Recorder(raising.check_handlers, self._conversions.keeps_apart)
-        heap = Heap([self._model])
+        recorder = Recorder(raising.check_handlers)
+        snapshot = ObjectSnapshot([self._model])
         inputs, raised = Inputs(recorder), list[Interruption]()
-        answers = Answers(inputs)
+        resolver = GuardResolver(inputs)
         with contextlib.ExitStack() as stack:
-            stack.callback(heap.restore)
+            stack.callback(snapshot.restore)
             self._first_call.preset()
             for context in (
-                _setting(active, recorder),
+                _setting(active, RegionTracer(recorder)),
                 _setting(interruptions.raised, raised),
                 _setting(interruptions.entry_frame, sys._getframe()),
                 recorder.seeds.watched(),
-                recorder.world.entered(),
-                listening(answers),
+                recorder.fake_env.entered(),
+                listening(resolver),
                 recorder,
             ):
                 stack.enter_context(context)
@@ -179,37 +196,49 @@ class _Tracer:
             self._sharing.make_views(recorder)
             for each in self._held:
                 recorder.fake(each.tensor, each.name)
-            watched = dropped_state.Watch(heap, self._convention.argument_names, [*args, *kwargs.values()])
+            watched = dropped_state.Watch(
+                snapshot, self._convention.argument_names, [*args, *kwargs.values()]
+            )
             shares_more = False
             try:
-                with FormMode(), ExportMode(answers):
-                    with self._readings.traced(), watching.watching(heap):
+                with FormMode(), ExportMode(resolver):
+                    with (
+                        self._readings.traced(recorder),
+                        watching.watching(snapshot, self._conversions.keeps_apart),
+                    ):
                         result = self._model(*args, **kwargs)
                     recorder.seeds.refuse_if_set(self._location)
-                    assigned = list(assignments(recorder, heap, self._location))
+                    assigned = list(assignments(recorder, snapshot, self._location))
                     dropped = watched.changes(recorder, assigned)
-                    shares_more = self._sharing.review(recorder, heap, assigned)
+                    shares_more = self._sharing.review(recorder, snapshot, assigned)
                     new_values = {each.memory: each.new for each in assigned}
                     out_spec = outputs.finish(recorder, result, new_values, self._location)
             except Interruption as interruption:
                 raised.append(interruption)
             except Exception:
-                if not (raised or answers.requests):
+                if not (raised or resolver.requests):
                     raise
-            # `raised` forgets a refusal that is dismissed, but a guessed answer still spoils the trace.
-            requests = [*answers.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
+            # `raised` forgets a refusal that is dismissed, but a guessed guard still spoils the trace.
+            requests = [*resolver.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
             imports = [each for each in raised if isinstance(each, watching.NeedsImport)]
-            if any([self._first_call.review(heap), self._readings.review(), shares_more, requests, imports]):
-                raise _Incomplete(requests, imports)
+            if any(
+                [self._first_call.review(snapshot), self._readings.review(), shares_more, requests, imports]
+            ):
+                raise _Incomplete(requests, imports, list(snapshot.reached.values()))
             if raised:
                 raise raised[-1]
-            notices = list(answers.notices)
+            notices = list(resolver.notices)
             if recorder.seeds.were_set():
                 notices.append("the model seeds PyTorch's generator, but the exported program does not")
+        if self._references is not None:
+            # The snapshot has grown by what the functions that ran can reach, such as their defaults.
+            if self._references.replace_in(snapshot.reached.values()):
+                raise _Incomplete([], [], [])
+            self._references.refuse_if_in_tuples(snapshot.reached.values(), self._location)
         sharing.require_at_run_time(inputs, self._held)
         program = assemble(inputs, self._held, self._convention, out_spec)
         unpredictable.refuse_if_used(program.graph_module)
-        state = sharing.kept_tensors(recorder, heap, assigned, self._held)
+        state = sharing.kept_tensors(recorder, snapshot, assigned, self._held)
         return Traced(program, self._location, notices, dropped, state, list(recorder.held.values()))
 
     def _failure(self, error: Exception) -> CaptureError:

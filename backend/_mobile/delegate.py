@@ -94,7 +94,7 @@ class Model:
     def _executorch(self) -> list[str]:
         """How to link it. For another machine, empty libraries of the same names do as well."""
         names = machines.EXECUTORCH_LIBRARIES[: None if self._functions else -1]
-        if self._machine.is_foreign:
+        if self._machine.is_cross:
             build = self._machine.toolchain().shared_library
             empty = [str(build("", linked=[f"-Wl,-soname,{name}"])) for name in names]
             return ["-Wl,--push-state,--no-as-needed", *empty, "-Wl,--pop-state,-rpath,$ORIGIN"]

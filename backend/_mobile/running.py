@@ -14,6 +14,7 @@ import torch
 from latebind._boundary import dense
 from latebind._mobile import pte
 from latebind._mobile.pte import LARGEST_SIZE
+from latebind._mobile.signals import Signals
 from latebind._package import checks, native
 from latebind._package.container import Json
 from latebind._torch_private.allocation import empty_strided_cpu
@@ -41,7 +42,7 @@ class _Model(ctypes.Structure):
 
 
 # By id. ExecuTorch cannot forget a backend, so a library stays loaded.
-_models: dict[str, _Model] = {}
+_models: dict[str, tuple[_Model, Signals]] = {}
 
 
 class Method:
@@ -55,7 +56,7 @@ class Method:
             )
         # What `executorch.runtime` wraps. That takes seconds to import, and always clones the outputs.
         binding = importlib.import_module("executorch.extension.pybindings._C")
-        self._model = _load_model(path, delegate)
+        self._model, self._signals = _load_model(path, delegate)
         self._file, self._turn = file, threading.Lock()  # The method reads the weights from the file's bytes.
         self._take_failure()
         try:
@@ -105,8 +106,7 @@ class Method:
                 return list(map(_copied, execute(inputs, False)))
             except RuntimeError as error:
                 failure = self._take_failure() or error
-                if error.__cause__ is not None:  # A signal handler raised it, as after Ctrl-C.
-                    raise error.__cause__ from None
+        self._signals.raise_if_interrupted()
         # ExecuTorch refuses some sizes before the delegate can say what is wrong with them.
         self._checked(
             tuple(x.item() if dtype is None else x for x, dtype in zip(inputs, self._dtypes, strict=True))
@@ -150,7 +150,7 @@ def _copied(output: Any) -> Any:
     return copy
 
 
-def _load_model(path: Path, delegate: Json) -> _Model:
+def _load_model(path: Path, delegate: Json) -> tuple[_Model, Signals]:
     model, places = delegate["model"], pte.libraries_of(path, delegate)
     symbol, found = f"latebind_model_{model}", next(filter(Path.is_file, places), None)
     if found is None:
@@ -170,16 +170,7 @@ def _load_model(path: Path, delegate: Json) -> _Model:
         )
     if model not in _models:
         library = native.open_library(code, found.name)
-        _models[model] = _Model.in_dll(library, symbol)
-        _lend_signal_handling(library, f"latebind_python_{model}")
-    if not _models[model].this_thread:
+        _models[model] = _Model.in_dll(library, symbol), Signals.connect(library, model)
+    if not _models[model][0].this_thread:
         raise RuntimeError("ExecuTorch has no room for another backend")
     return _models[model]
-
-
-def _lend_signal_handling(library: ctypes.CDLL, symbol: str) -> None:
-    """Fills in `lb_python`, which the libraries of the first release lack."""
-    if hasattr(library, symbol):
-        names = ("PyGILState_Ensure", "PyErr_CheckSignals", "PyGILState_Release")
-        addresses: list[Any] = [ctypes.cast(getattr(ctypes.pythonapi, x), ctypes.c_void_p) for x in names]
-        (ctypes.c_void_p * len(names)).in_dll(library, symbol)[:] = addresses

@@ -103,11 +103,9 @@ class _Sizes:
             return f"at least {scale * bounds['min'] + offset}"
         if bounds["max"] is not None and n > bounds["max"]:
             return f"at most {scale * bounds['max'] + offset}"
-        return (
-            None
-            if actual == scale * n + offset
-            else f"a multiple of {scale}" + f" plus {offset}" * bool(offset)
-        )
+        if actual == scale * n + offset:
+            return None
+        return f"a multiple of {scale} plus {offset}" if offset else f"a multiple of {scale}"
 
 
 def _check_writable(name: str, tensors: dict[str, torch.Tensor]) -> None:

@@ -37,7 +37,7 @@ class Machine:
     compiler: Toolchain
 
     @property
-    def is_foreign(self) -> bool:
+    def is_cross(self) -> bool:
         return self.architecture != platform.machine()
 
     @property
@@ -67,7 +67,7 @@ class Machine:
         """Debian keeps a `pyconfig.h` for each architecture. Ours agree in all that the stable ABI uses."""
         toolchain, headers = self.package_toolchain(self.levels[0]), Path(sysconfig.get_path("include"))
         own = headers.parent / str(sysconfig.get_config_var("MULTIARCH")) / headers.name / "pyconfig.h"
-        if not self.is_foreign or not own.is_file():
+        if not self.is_cross or not own.is_file():
             return toolchain
         folder = cache.folder() / f"headers-{cache.key_of(own.read_text())}"
         stand_in = folder / f"{self.architecture}-linux-gnu" / headers.name / own.name
@@ -78,7 +78,7 @@ class Machine:
 
     def executorch_libraries(self) -> Path:
         """The folder that holds `EXECUTORCH_LIBRARIES` for this architecture."""
-        return (_aarch64_executorch() if self.is_foreign else installed_executorch()) / "lib"
+        return (_aarch64_executorch() if self.is_cross else installed_executorch()) / "lib"
 
 
 def for_target(target: str) -> Machine:

@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch name, one hook or helper a file."""
+"""Every use of a private PyTorch name: helpers that only read here, and hooks in `patches/`."""
 
 from latebind._torch_private.allocation import empty_strided_cpu
 

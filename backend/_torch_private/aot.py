@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from latebind._torch_private.direct_call import direct_call
-from latebind._torch_private.gate import hooks_enabled
+from latebind._torch_private.patches.gate import hooks_enabled
 
 
 class Compiled(NamedTuple):

@@ -20,7 +20,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 from torch.utils._traceback import CapturedTraceback
 
-from latebind._torch_private.gate import hooks_enabled
+from latebind._torch_private.patches.gate import hooks_enabled
 from latebind._torch_private.symbols import Size
 from latebind.lowering.torch_private import SYMBOLIC, formula
 
@@ -46,7 +46,7 @@ def value_range(low: int, high: int | None) -> Any:
     return ValueRanges(low, int_oo if high is None else high)
 
 
-class FakeWorld:
+class FakeEnv:
     """Every symbol here is without an example value, so PyTorch can neither guard on it nor fix it."""
 
     def __init__(self) -> None:
@@ -69,6 +69,8 @@ class FakeWorld:
             self.mode,
         ):
             yield
+        # PyTorch's next trace with this mode would look for the nodes that define them.
+        self.shape_env.pending_fresh_unbacked_symbols.clear()
 
     def size(self, low: int = 0, high: int | None = None) -> Size:
         size = self.shape_env.create_unbacked_symint()

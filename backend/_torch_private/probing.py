@@ -10,7 +10,7 @@ import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from latebind._torch_private.gate import hooks_enabled
+from latebind._torch_private.patches.gate import hooks_enabled
 
 
 class Observer(TorchDispatchMode):

@@ -32,6 +32,12 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     return {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
 
 
+def with_defaults(op: OpOverload, args: Sequence[Any]) -> list[Any]:
+    """The dispatcher leaves out the last positional arguments, if they have their default values."""
+    positional = [each for each in op._schema.arguments if not each.kwarg_only]
+    return [*args, *(each.default_value for each in positional[len(args) :])]
+
+
 def may_draw(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """For an operator that is tagged as random. Attention and recurrent layers draw only for dropout."""
     given = {each.name: each.default_value for each in op._schema.arguments} | by_name(op, args, kwargs)

@@ -12,25 +12,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._functorch._aot_autograd import graph_compile
 from torch.fx import GraphModule
-
-from latebind._torch_private.gate import Hook, intercept
-
-
-def install() -> None:
-    intercept(graph_compile, "tensorify_python_scalars", _with_a_node_for_each_size)
-
-
-def _with_a_node_for_each_size(tensorify: Hook, module: GraphModule, *args: Any) -> None:
-    """The pass needs a node for each size in a float, as in `n / (n - 1)`, and drops the rest."""
-    graph = module.graph
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        for node in graph.find_nodes(op="placeholder"):
-            for dim, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
-                if isinstance(size, torch.SymInt):
-                    graph.call_function(torch.ops.aten.sym_size.int, (node, dim)).meta["val"] = size
-    tensorify(module, *args)
 
 
 def drop_size_arguments(module: GraphModule, example_inputs: Sequence[Any]) -> list[Any]:

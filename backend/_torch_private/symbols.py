@@ -11,10 +11,10 @@ from torch._guards import detect_fake_mode
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode as UnansweredQuestion
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode as UndecidedGuard
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-__all__ = ["UnansweredQuestion", "tree_flatten", "tree_leaves", "tree_map"]
+__all__ = ["UndecidedGuard", "tree_flatten", "tree_leaves", "tree_map"]
 
 # An int or a torch.SymInt. PyTorch's own annotations mostly say int and accept both.
 Size: TypeAlias = Any

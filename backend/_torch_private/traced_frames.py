@@ -13,7 +13,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.utils._sympy.value_ranges import ValueRangeError
 
-from latebind._torch_private.symbols import UnansweredQuestion
+from latebind._torch_private.symbols import UndecidedGuard
 from latebind.lowering.errors import Location
 
 
@@ -51,7 +51,7 @@ def is_signal(error: BaseException) -> bool:
 
 def is_a_break_to_dynamo(error: BaseException) -> bool:
     """Whether Dynamo breaks the graph by itself when a call on fake tensors raises this."""
-    causes = (*exc.exceptions_allowed_to_be_fallback, UnansweredQuestion, ValueRangeError, TypeError)
+    causes = (*exc.exceptions_allowed_to_be_fallback, UndecidedGuard, ValueRangeError, TypeError)
     return is_signal(error) or isinstance(error, causes) or isinstance(error.__cause__, causes)
 
 

@@ -108,7 +108,10 @@ def _convolve_transposed(
     spans = (slice(start, start + size) for start, size in zip(padding, out.shape[2:], strict=True))
     part = whole[(..., *spans)]
     if part.shape != out.shape:
-        out.zero_() if bias is None else out.copy_(bias.view(-1, *[1] * len(stride)))
+        if bias is None:
+            out.zero_()
+        else:
+            out.copy_(bias.view(-1, *[1] * len(stride)))
     out[tuple(map(slice, part.shape))].copy_(part)
 
 

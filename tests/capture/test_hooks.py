@@ -18,7 +18,7 @@ NEEDED_BY = {
     "branch_merge": "capture/test_control_flow.py::test_branches_differ_in_size_and_layout",
     "branch_results": "capture/test_control_flow.py::test_a_branch_returns_its_operand_under_autograd",
     "branch_scope": "capture/test_control_flow.py::test_a_branch_that_is_not_taken_checks_nothing",
-    "breaks_at_questions": (
+    "breaks_at_guards": (
         "capture/test_control_flow.py::test_a_list_of_late_length_breaks_the_graph_or_is_refused"
     ),
     "breaks_in_loops": "capture/test_control_flow.py::test_the_code_before_a_loop_with_a_break_is_compiled",
@@ -36,12 +36,11 @@ NEEDED_BY = {
     "packed_sequences": "capture/test_recurrent.py::test_bad_lengths_raise",
     "python_numbers": "operators/test_python_numbers.py::test_compiled[cancelling]",
     "tensorified_floats": "operators/test_python_numbers.py::test_compiled[dividing]",
-    "questions": "capture/test_control_flow.py::test_a_branch_that_is_not_taken_checks_nothing",
+    "late_guards": "capture/test_control_flow.py::test_a_branch_that_is_not_taken_checks_nothing",
     "ragged_size_guards": "capture/test_jagged.py::test_a_returned_tensor_has_a_gradient",
     "random_draws": "operators/test_random_numbers.py::test_each_draw_happens_once_whether_it_is_used_or_not",
     "row_length_attributes": "capture/test_jagged.py::test_in_place_update_of_an_input",
     "row_lengths": "capture/test_jagged.py::test_in_place_update_of_an_input",
-    "size_arguments": "operators/test_edges.py::test_batch_norm_updates_its_statistics_at_any_size",
     "size_listener": "capture/test_detection.py::test_sizes_from_float_arithmetic_keep_short_formulas",
 }
 
@@ -49,8 +48,8 @@ NEEDED_BY = {
 def test_every_hook_names_a_test():
     files = Path(_torch_private.__file__).parent.rglob("*.py")
     hooks = {path.stem for path in files if re.search(r"^def install\(", path.read_text(), re.MULTILINE)}
-    # Importing latebind installs this one, and it is no part of tracing.
-    assert hooks - {"lazy_namespace"} == set(NEEDED_BY)
+    # The first is no part of tracing, and the second is installed by `python_numbers`.
+    assert hooks - {"lazy_namespace", "number_formulas"} == set(NEEDED_BY)
 
 
 @pytest.mark.slow

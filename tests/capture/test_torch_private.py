@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from latebind._torch_private import empty_strided_cpu
 from latebind._torch_private.autograd_state import autograd_restored
+from latebind._torch_private.patches.gate import intercept
 from latebind._torch_private.probing import outside_tracing, was_written
 
 COND = importlib.import_module("torch._higher_order_ops.cond")
@@ -59,8 +60,8 @@ HOOKS = {
     "layout_guards": (ShapeEnv, "evaluate_sym_node", select),
     "node_evaluation": (utils, "run_node", select),
     "packed_sequences": (trace_rules, "lookup_inner", pack),
-    "questions": (ShapeEnv, "evaluate_expr", select),
-    "questions_assertions": (SymNode, "expect_true", select),
+    "size_listener_guards": (ShapeEnv, "evaluate_expr", select),
+    "late_guards": (SymNode, "expect_true", select),
     "ragged_size_guards": (ShapeEnv, "produce_guards_verbose", longest),
     "random_draws": (torch.fx.Node, "is_impure", select),
     "row_length_attributes": (TensorVariable, "dynamic_getattr", longest),
@@ -82,6 +83,11 @@ def test_pytorch_still_calls(hook, monkeypatch):
     monkeypatch.setattr(owner, name, counted)
     Compiled(program).call((torch.rand(5) + 1).requires_grad_(program is branch))
     assert calls
+
+
+def test_a_function_cannot_be_patched_twice():
+    with pytest.raises(RuntimeError, match="already patched evaluate_expr"):
+        intercept(ShapeEnv, "evaluate_expr", lambda original, *args: original(*args))
 
 
 def test_empty_strided_cpu():

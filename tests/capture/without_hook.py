@@ -7,16 +7,21 @@ The last line has pytest's exit status for each. The hook `none` leaves them all
 import importlib
 import json
 import multiprocessing
+import pkgutil
 import sys
 
 import pytest
 import torch
 
+from latebind._torch_private import patches
+
 
 def run(hook, test):
     assert "latebind._registration" not in sys.modules
     if hook != "none":
-        importlib.import_module(f"latebind._torch_private.{hook}").install = lambda *args: None
+        modules = pkgutil.walk_packages(patches.__path__, f"{patches.__name__}.")
+        (name,) = (each.name for each in modules if each.name.endswith(f".{hook}"))
+        importlib.import_module(name).install = lambda *args: None
     sys.exit(pytest.main(["--quiet", "--tb=line", "--exitfirst", "-p", "no:cacheprovider", test]))
 
 

@@ -11,7 +11,8 @@ from export.harness import check, count_nodes
 from torch.export import Dim
 
 import latebind
-from latebind._export.operators import BRANCH
+from latebind._tracer.operators import BRANCH
+from support import assert_agrees
 
 ROWS = [
     [[1.0, -2.0], [3.0, 4.0], [-5.0, 0.5], [0.25, 2.0]],
@@ -305,7 +306,6 @@ def test_functions_are_found_after_a_server_froze_the_collector():
 def test_a_long_chain_of_decisions(line, tmp_path):
     lines = ["def chain(x):", "if x < -5: return x", *map(line.format, range(130)), "return x"]
     (tmp_path / "chain.py").write_text("\n ".join(lines))
-    check(
-        runpy.run_path(str(tmp_path / "chain.py"))["chain"],
-        [(torch.tensor(x),) for x in (1.0, 24.5, 127.0, 200.0)],
-    )
+    chain = runpy.run_path(str(tmp_path / "chain.py"))["chain"]
+    calls = [(torch.tensor(x),) for x in (1.0, 24.5, 127.0, 200.0)]
+    assert_agrees(latebind.export(chain, calls[0]).module(), chain, calls)

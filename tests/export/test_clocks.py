@@ -12,7 +12,7 @@ import torch
 from export.harness import Lowered, count_nodes, reloaded
 
 import latebind
-from latebind._export.operators import READ_CLOCK
+from latebind._tracer.operators import READ_CLOCK
 
 X = torch.ones(2)
 
@@ -58,6 +58,12 @@ def test_a_read_lies_between_those_around_the_call(read):
     for run in (program.module(), Lowered(program)):
         assert read() <= run(X) <= read()
     assert (type(monotonic), type(Timer.clock)) == (type(len), type(len))
+
+
+def test_a_clock_in_a_tuple_is_refused():
+    clocks = (time.time,)
+    with pytest.raises(latebind.CaptureError, match=r"`time\.time` in a tuple"):
+        latebind.export(lambda x: x * clocks[0](), (X,), check=False)
 
 
 def waits(x):

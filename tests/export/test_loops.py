@@ -7,7 +7,7 @@ import torch
 from export.harness import check, count_nodes
 from torch.export import Dim
 
-from latebind._export.operators import LOOP
+from latebind._tracer.operators import LOOP
 
 VALUES = [[3.0, -1.0, 4.0, 1.5, -5.0], [], [2.0], [-2.0], [-1.0, -3.0], [9.0, 2.0, 6.0, 5.0, 3.5, 8.0, 0.5]]
 

@@ -205,7 +205,7 @@ def freed():
     [
         (lambda: torch.ones(3).to_sparse(), "sparse_coo"),
         (lambda: torch.ones(3).as_subclass(Doubling), "a Doubling"),
-        (freed, "no storage"),
+        (freed, "freed or shrunk"),
         (torch.nn.UninitializedBuffer, "lazy module"),
     ],
 )

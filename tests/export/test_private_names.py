@@ -9,50 +9,53 @@ from torch.export import Dim
 from torch.utils._pytree import tree_structure
 
 import latebind
-from latebind._export.operators import BRANCH
-from latebind._torch_private import fake_tensors, lazy_namespace, programs, schemas
-from latebind._torch_private.fake_tensors import FakeWorld, formula
+from latebind._capture import hooks
+from latebind._torch_private import fake_tensors, programs, schemas
+from latebind._torch_private.fake_tensors import FakeEnv, formula
+from latebind._torch_private.patches import lazy_namespace
+from latebind._torch_private.patches.shapes.size_listener import listening
 from latebind._torch_private.python_kernels import fake_function, python_kernel
-from latebind._torch_private.size_listener import listening
+from latebind._tracer.operators import BRANCH
 
 aten = torch.ops.aten
 
 
 def test_sizes_are_decided_only_by_their_ranges_and_facts():
-    world = FakeWorld()
-    n, m = world.size(0, 9), world.size()
-    assert world.decide(formula(n < 10)) is True
-    assert world.decide(formula(n != 1)) is None
-    assert world.decide(formula(n > 0), [formula(n == 3)]) is True
-    world.identify(formula(m), formula(n))
+    fake_env = FakeEnv()
+    n, m = fake_env.size(0, 9), fake_env.size()
+    assert fake_env.decide(formula(n < 10)) is True
+    assert fake_env.decide(formula(n != 1)) is None
+    assert fake_env.decide(formula(n > 0), [formula(n == 3)]) is True
+    fake_env.identify(formula(m), formula(n))
     assert formula(m) == formula(n)
 
 
 def test_a_remembered_count_can_be_forgotten():
-    world = FakeWorld()
-    with world.entered():
+    fake_env = FakeEnv()
+    with fake_env.entered():
         assert torch.compiler.is_exporting()
-        mask = world.tensor([4], torch.bool, torch.device("cpu"))
+        mask = fake_env.tensor([4], torch.bool, torch.device("cpu"))
         count = formula(mask.nonzero().shape[0])
         assert list(map(formula, fake_tensors.remembered_counts(mask))) == [count]
         fake_tensors.forget_value(mask)
         assert formula(mask.nonzero().shape[0]) != count
 
 
-def test_questions_and_assertions_reach_the_listener():
+def test_guards_and_assertions_reach_the_listener():
     claims = []
 
     class Listener:
-        def answer(self, question):
+        def resolve(self, guard):
             return sympy.true
 
         def asserted(self, claim, learn):
             claims.append(claim)
             return learn()
 
-    world = FakeWorld()
-    size = world.size()
-    with world.entered(), listening(Listener()):
+    hooks.install()
+    fake_env = FakeEnv()
+    size = fake_env.size()
+    with fake_env.entered(), listening(Listener()):
         assert size == 7
         torch._check(size < 5)
     assert claims == [formula(size) < 5]

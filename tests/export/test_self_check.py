@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import latebind
-from latebind._export import eager
+from latebind._export.check import eager_run
 
 X = torch.tensor([1.0, 2.0, 3.0])
 
@@ -110,8 +110,8 @@ def test_an_example_on_which_a_loop_never_ends(monkeypatch):
             x = x * 2
         return x
 
-    monkeypatch.setattr(eager, "_SECONDS_FOR_A_CALL", 0)
-    monkeypatch.setattr(eager, "_FEWEST_OPERATORS", 100)
+    monkeypatch.setattr(eager_run, "_SECONDS_FOR_A_CALL", 0)
+    monkeypatch.setattr(eager_run, "_FEWEST_OPERATORS", 100)
     with pytest.warns(UserWarning, match="was not checked"):
         program = latebind.export(model, (X * 0,))
     assert torch.equal(program.module()(X), X * 2)

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latebind._capture.table import Function, form, shape_rule, spellings
-from latebind._torch_private.size_listener import note_broadcast
+from latebind._capture.table import Function, form, function_variants, shape_rule
+from latebind._torch_private.patches.shapes.size_listener import note_broadcast
 from latebind._torch_private.symbols import Size, is_late, is_max_times_min_of, known, require
 
 aten = torch.ops.aten
@@ -31,12 +31,12 @@ _COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 _LOSSES: list[Function] = [F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss]
 _DISTANCES: list[Function] = [F.cosine_similarity, F.pairwise_distance, torch.dist]
 
-ELEMENTWISE = spellings(
+ELEMENTWISE = function_variants(
     *_ELEMENTWISE.split(),
     *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
     *(f"__{name}__" for name in _COMPARISONS),
 )
-IN_PLACE = spellings(
+IN_PLACE = function_variants(
     "copy_", *(f"{name}_" for name in _ELEMENTWISE.split()), *(f"__i{name}__" for name in _ARITHMETIC.split())
 )
 
@@ -74,7 +74,7 @@ def _doubtful_dims(x: Tensor, shape: Sequence[Size]) -> list[int]:
 
 
 def stretch(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    """Give the doubtful dimensions their size in `shape`. The rest broadcast without a question."""
+    """Give the doubtful dimensions their size in `shape`. The rest broadcast without a guard."""
     for dim in _doubtful_dims(x, shape):
         size = x.shape[dim]
         require((size == shape[dim]) | (size == 1), "sizes that are broadcast must be equal or 1")

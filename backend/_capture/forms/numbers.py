@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from latebind._capture.table import dense, form
-from latebind._torch_private.number_formulas import FloatMax, FloatMin
-from latebind._torch_private.python_numbers import extreme
+from latebind._torch_private.patches.shapes.number_formulas import FloatMax, FloatMin
+from latebind._torch_private.patches.shapes.python_numbers import extreme
 
 
 @form(torch.sym_min, when=dense)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from latebind._capture.table import dense, form, late, shape_rule
-from latebind._torch_private.abbreviations import has_abbreviation
+from latebind._torch_private.patches.shapes.abbreviations import has_abbreviation
 from latebind._torch_private.symbols import new_size
 
 aten = torch.ops.aten

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latebind._capture.table import dense, form, shape_rule
 from latebind._torch_private import builtins
-from latebind._torch_private.questions import is_inside_region
+from latebind._torch_private.patches.shapes.late_guards import is_inside_region
 from latebind._torch_private.symbols import Size, is_late, known, require
 
 

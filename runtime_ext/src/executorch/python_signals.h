@@ -4,22 +4,25 @@
 #include "latebind/abi.h"
 #include "package/poll_timer.h"
 
-// PyGILState_Ensure, PyErr_CheckSignals and PyGILState_Release, which `latebind.load` fills in.
 struct lb_python {
-  int (*take_gil)();
-  int (*check_signals)();
-  void (*release_gil)(int);
+  // `latebind.load` fills these in.
+  int (*PyGILState_Ensure)();
+  void (*PyGILState_Release)(int);
+  int (*PyErr_CheckSignals)();
+  void (*PyErr_Fetch)(void**, void**, void**);
+  // What a signal's handler raised. ExecuTorch's binding aborts if an exception is left pending.
+  void *type, *value, *traceback;
 };
 
 namespace lb::delegate {
 
-// After a failure, the signal handler's exception is pending in Python.
-inline lb_status poll_python(const lb_python& python) {
+inline lb_status poll_python(lb_python& python) {
   static thread_local PollTimer timer;
-  if (!python.check_signals || !timer.is_due()) return LB_OK;
-  const int state = python.take_gil();
-  const bool has_raised = python.check_signals() != 0;
-  python.release_gil(state);
+  if (!python.PyErr_CheckSignals || !timer.is_due()) return LB_OK;
+  const int state = python.PyGILState_Ensure();
+  const bool has_raised = python.PyErr_CheckSignals() != 0;
+  if (has_raised) python.PyErr_Fetch(&python.type, &python.value, &python.traceback);
+  python.PyGILState_Release(state);
   return has_raised ? LB_RUNTIME_ERROR : LB_OK;
 }
 

@@ -11,7 +11,7 @@ from latebind._capture.decompositions import decomposition_table
 from latebind._capture.mode import FormMode
 from latebind._options import Options
 from latebind._registration import Backend
-from latebind._torch_private.gate import hooks_enabled
+from latebind._torch_private.patches.gate import hooks_enabled
 from latebind.codegen.cpp import print_program
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.boundary import lower_graph

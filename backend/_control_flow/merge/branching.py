@@ -1,0 +1,206 @@
+"""Traces both sides of a branch, or a loop's body, and rejoins the paths in one operator."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
+
+import sympy
+import torch
+
+from latebind._control_flow.merge import raising
+from latebind._control_flow.merge.joining import Fork
+from latebind._control_flow.merge.path_state import Cell, Origin, Outcome, Plan, State
+from latebind._control_flow.merge.templates import Hole, Same, Template
+from latebind._control_flow.objects import watching
+from latebind._control_flow.values import Missing
+from latebind._torch_private.fake_tensors import formula
+from latebind._tracer.interface import Region, Tracer, active
+from latebind._tracer.interruptions import Refusal
+from latebind.lowering.errors import Location
+
+Block = Callable[[], Any]
+# Each pass can only widen what a loop carries, so few are ever needed.
+_MOST_PASSES = 12
+
+
+class FunctionState(Protocol):
+    """The Python state of the function that holds the branch or the loop."""
+
+    def cells(self) -> Sequence[Cell]: ...
+
+    def roots(self) -> Sequence[Any]: ...
+
+    def ignored(self) -> Collection[int]:
+        """The ids of the cells that nothing on the current path will read."""
+
+
+def decide(condition: Any) -> Any:
+    """True or False if all data give that value here, else the condition."""
+    if isinstance(condition, bool):
+        return condition
+    with watching.paused():
+        value = active.get().decide(formula(condition))
+    return condition if value is None else value
+
+
+def assume(condition: Any, message: str) -> None:
+    """Raises when the program runs unless the condition holds, and goes on knowing that it does."""
+    tracer = active.get()
+    for claim in sympy.And.make_args(formula(condition)):
+        if tracer.decide(claim) is not True:
+            tracer.require(claim, message)
+
+
+def suppose(condition: Any) -> None:
+    """Goes on knowing that the condition holds, which the caller has proven."""
+    if isinstance(condition, torch.SymBool):
+        active.get().suppose(formula(condition))
+
+
+def _trace(
+    state: State, function: FunctionState, fact: Any, block: Block
+) -> tuple[Region, Outcome | Exception]:
+    with state.tracer.new_region(sympy.And.make_args(fact)) as region:
+        try:
+            with watching.extending(state.snapshot):
+                block()
+        except Exception as error:
+            state.leave(region)
+            return region, error
+        except Refusal:
+            state.leave(region)
+            raise
+        return region, state.leave(region, function.ignored())
+
+
+def branch(
+    function: FunctionState, condition: Any, then: Block, otherwise: Block, origin: Location | None = None
+) -> Any:
+    """`then() if condition else otherwise()`, for a condition that may depend on data."""
+    condition = decide(condition)
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    with watching.paused():
+        result, remaining = _branch(function, condition, then, otherwise, origin)
+    return remaining() if remaining else result
+
+
+def _branch(
+    function: FunctionState, condition: Any, then: Block, otherwise: Block, origin: Location | None
+) -> tuple[Any, Block | None]:
+    """The result; or, if one side raises, the other side, which is then no branch."""
+    tracer, result = active.get(), types.CellType(Missing.IGNORED)
+    state = State(tracer, [result, *function.cells()], function.roots())
+    sides = [(formula(condition), then, otherwise), (sympy.Not(formula(condition)), otherwise, then)]
+    regions, outcomes = [], []
+    for fact, block, other in sides:
+        region, outcome = _trace(state, function, fact, functools.partial(_keep_result, block, result))
+        if isinstance(outcome, Exception):
+            assume(sympy.Not(fact), raising.message_for(outcome))
+            return None, other
+        regions.append(region)
+        outcomes.append(outcome)
+    plan = state.plan(outcomes, Fork(condition, origin))
+    if (logic := _as_logic(tracer, condition, plan, regions, outcomes)) is not None:
+        state.receive(logic, [], [])
+        return result.cell_contents, None
+    if not (plan.slots or plan.written or any(map(tracer.has_effect, regions))):
+        state.receive(plan, [], [])
+        return result.cell_contents, None
+    origins = []
+    for region, outcome in zip(regions, outcomes, strict=True):
+        with tracer.reopened(region):
+            nodes, sources = state.hand_on(plan, outcome)
+            tracer.end_branch(nodes)
+        origins.append(sources)
+    state.receive(plan, tracer.add_branch(condition, regions, state.new_tensors(plan)), origins)
+    return result.cell_contents, None
+
+
+def _keep_result(block: Block, result: Cell) -> None:
+    result.cell_contents = block()
+
+
+def _as_logic(
+    tracer: Tracer, condition: Any, plan: Plan, regions: Sequence[Region], outcomes: Sequence[Outcome]
+) -> Plan | None:
+    """For a branch that only chooses between conditions on known numbers: a plan that needs no region."""
+    if plan.written or plan.objects or any(map(tracer.has_effect, regions)):
+        return None
+    variables: list[Template] = []
+    for template, *values in zip(plan.variables, *(outcome.variables for outcome in outcomes), strict=True):
+        if isinstance(template, Hole):
+            if not all(isinstance(x, bool | torch.SymBool) and tracer.is_in_scope(x) for x in values):
+                return None
+            merged = _choose(formula(condition), *map(formula, values))
+            template = Same(merged, tracer.number(merged))
+        elif not isinstance(template, Same):
+            return None
+        variables.append(template)
+    return Plan(variables, {}, [], [], plan.uncertain)
+
+
+def _choose(condition: Any, first: Any, second: Any) -> Any:
+    if first is sympy.true or second is sympy.true:
+        return condition | second if first is sympy.true else ~condition | first
+    return (condition & first) | (~condition & second)
+
+
+def loop(function: FunctionState, condition: Any, step: Block) -> None:
+    """While the condition holds, runs `step`, which returns the next condition.
+
+    What the loop carries is found by tracing the body until that no longer changes.
+    """
+    with watching.paused():
+        _loop(function, condition, step)
+
+
+def _loop(function: FunctionState, condition: Any, step: Block) -> None:
+    tracer, again = active.get(), types.CellType(Missing.IGNORED)
+    state = State(tracer, function.cells(), function.roots())
+    outcomes, origins = [state.initial], list[Sequence[Origin]]()
+    plan = state.plan(outcomes)
+    carried: list[torch.Tensor] = []
+
+    def body() -> None:
+        params = tracer.start_loop_body(state.new_tensors(plan))
+        with watching.paused():
+            carried[:] = state.receive(plan, params, [start, *origins])
+        again.cell_contents = step()
+
+    for _ in range(_MOST_PASSES):
+        initial, start = state.hand_on(plan, state.initial)
+        region, outcome = _trace(state, function, sympy.true, body)
+        if isinstance(outcome, Exception):
+            assume(sympy.Not(formula(condition)), raising.message_for(outcome))
+            return
+        outcomes.append(outcome)
+        wider = state.plan(outcomes)
+        if wider != plan:
+            plan, origins = wider, []
+            continue
+        with tracer.reopened(region):
+            following, end = state.hand_on(plan, outcome)
+            tracer.end_loop_body(following, again.cell_contents)
+        is_written = bool(plan.written) or any(tracer.memory_of(x).was_written for x in carried)
+        if not origins and is_written and _leaves_aliases(region, end):
+            origins = [
+                end
+            ]  # The next step's writes may reach those aliases, so the body is traced with them.
+            continue
+        results = tracer.add_loop(condition, region, initial, state.new_tensors(plan))
+        state.receive(plan, results, [start, end])
+        return
+    raise Refusal(
+        "cannot export this loop: what its variables hold changes in kind at every step.",
+        "Give each variable one type and one number of dimensions before the loop.",
+    )
+
+
+def _leaves_aliases(body: Region, end: Sequence[Origin]) -> bool:
+    """Whether a step may hand on a tensor that shares memory with another, or with one from outside."""
+    memories = [each for memory, _ in end for each in (memory, *memory.may_alias)]
+    return len(set(memories)) < len(memories) or any(memory.region is not body for memory in memories)

@@ -1,0 +1,253 @@
+"""All that a branch or a loop body can change: variables, Python objects and tensors' memory."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from latebind._control_flow.merge.growing_list import GrowingList
+from latebind._control_flow.merge.joining import Fork, Joiner, Mismatch
+from latebind._control_flow.merge.templates import Filled, Received, Slot, Template, Varying
+from latebind._control_flow.objects import iterators, watching
+from latebind._control_flow.objects.aliases import Joined, is_mutable
+from latebind._control_flow.objects.holders import (
+    Attribute,
+    Buffer,
+    Contents,
+    Native,
+    contents,
+    describe,
+    read_cell,
+    refill,
+    write_cell,
+)
+from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
+from latebind._control_flow.values import Missing
+from latebind._torch_private.fake_tensors import formula
+from latebind._tracer.interface import Memory, Region, Tracer, Uncertain
+from latebind._tracer.interruptions import Refusal
+
+Cell = types.CellType
+# A tensor's memory, and what that held at the end of a path.
+Origin = tuple[Memory, fx.Node | Uncertain]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The state at the end of one path. It lists only the objects and the memory that changed."""
+
+    variables: list[Any]
+    objects: dict[int, Contents]
+    memory: dict[Memory, fx.Node | Uncertain]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How several outcomes become one. A region hands on one tensor for each slot, then for each memory."""
+
+    variables: list[Template]
+    objects: dict[int, tuple[Any, list[Template]]]
+    slots: list[Slot]
+    written: list[Memory]
+    uncertain: dict[Memory, Uncertain]
+    sources: dict[int, Sequence[Any]] = field(default_factory=dict, compare=False)  # of the slots' tensors
+    fork: Fork | None = field(default=None, compare=False)
+
+
+def _is_private_list(cell: Cell) -> bool:
+    """Whether nothing but this variable refers to its list, so that another list may take its place."""
+    return type(read_cell(cell)) in (list, GrowingList) and sys.getrefcount(cell.cell_contents) == 2
+
+
+def _has_same_items(first: Any, second: Any) -> bool:
+    if type(first) is not type(second) or not contents(first).is_same(contents(second)):
+        return False
+    return not isinstance(first, GrowingList) or _has_same_items(first.tail, second.tail)
+
+
+class State:
+    def __init__(self, tracer: Tracer, cells: Sequence[Cell], roots: Sequence[Any]) -> None:
+        self.tracer, self.cells, self._roots = tracer, cells, roots
+        self._watcher = watching.watcher_now()
+        self._watcher.aliases.check_copies()
+        self._private = [_is_private_list(cell) for cell in cells]
+        values = [read_cell(cell) for cell in cells]
+        lists = [value for value, is_private in zip(values, self._private, strict=True) if is_private]
+        others = [value for value, is_private in zip(values, self._private, strict=True) if not is_private]
+        items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
+        self.snapshot = ObjectSnapshot([*others, *items, tuple(roots)], cells)
+        self.initial = Outcome(values, {}, {})
+        self._positions = [iterators.position(value) for value in values]
+        self._assign(values)
+
+    def restore(self) -> dict[int, Contents]:
+        self._assign(self.initial.variables)
+        changes = self.snapshot.restore()
+        self._watcher.aliases.accept_changes()
+        return changes
+
+    def _assign(self, values: Sequence[Any]) -> None:
+        for n, (cell, value) in enumerate(zip(self.cells, values, strict=True)):
+            write_cell(
+                cell, value.copy() if self._private[n] and value is self.initial.variables[n] else value
+            )
+
+    def leave(self, region: Region, ignored: Collection[int] = ()) -> Outcome:
+        """Undoes what a region did, and returns it. `ignored` has the ids of cells of no more use."""
+        self._watcher.aliases.check_copies()
+        if self.snapshot.moved_iterators():
+            iterators.refuse()
+        is_private = list(map(_is_private_list, self.cells))
+        values = [Missing.IGNORED if id(cell) in ignored else read_cell(cell) for cell in self.cells]
+        for n, first in enumerate(self.initial.variables):
+            if iterators.position(first) != self._positions[n]:
+                spoiled = self.initial.variables[n] = iterators.Spoiled()
+                self._positions[n] = iterators.position(spoiled)
+                values[n] = spoiled if values[n] is first else values[n]
+            elif self._private[n] and is_private[n] and _has_same_items(first, values[n]):
+                values[n] = first
+        outcome = Outcome(values, self.restore(), self.tracer.undo_writes(region))
+        for key in outcome.objects:
+            if isinstance(holder := self.snapshot.reached[key], Native):
+                raise Refusal(
+                    f"cannot export a change to {describe(holder)} in a branch or a loop on data.",
+                    "Export cannot see inside it. Use it before or after the branch or loop.",
+                )
+        return outcome
+
+    def plan(self, outcomes: Sequence[Outcome], fork: Fork | None = None) -> Plan:
+        joiner = Joiner(self.tracer, self.snapshot.reached, fork, self._watcher.keeps_apart)
+        variables = [joiner.variable(values) for values in zip(*(x.variables for x in outcomes), strict=True)]
+        objects = {}
+        for key in dict.fromkeys(key for outcome in outcomes for key in outcome.objects):
+            versions = [self._contents(outcome, key) for outcome in outcomes]
+            holder = self.snapshot.reached[key]
+            try:
+                objects[key] = versions[0].keys, self._join_contents(joiner, holder, versions)
+            except Refusal as refusal:
+                if not self._watcher.whole_call.is_only_a_cache(holder):
+                    raise
+                self._watcher.add_cache(holder, refusal)
+        memory = [pair for outcome in outcomes for pair in outcome.memory.items()]
+        uncertain = {each: held for each, held in memory if isinstance(held, Uncertain)}
+        for each, _ in memory:
+            if isinstance(each.contents, Uncertain):
+                uncertain[each] = each.contents
+        written = list(dict.fromkeys(each for each, _ in memory if each not in uncertain))
+        return Plan(variables, objects, joiner.slots, written, uncertain, joiner.sources, fork)
+
+    def _contents(self, outcome: Outcome, key: int) -> Contents:
+        return outcome.objects.get(key, self.snapshot.before[key])
+
+    @staticmethod
+    def _join_contents(joiner: Joiner, holder: Any, versions: Sequence[Contents]) -> list[Template]:
+        if any(version.keys != versions[0].keys for version in versions):
+            if isinstance(holder, Buffer):
+                problem = f"cannot export a write to {describe(holder)} in a branch or a loop on data."
+                raise Refusal(problem, "Keep these values in a tensor.")
+            raise Refusal(
+                f"cannot export a shared {type(holder).__name__} or object whose entries depend on data.",
+                "Create its entries before the branch or loop. A list may grow if only one local variable "
+                "holds it.",
+            )
+        try:
+            return [joiner.join(values) for values in zip(*(x.values for x in versions), strict=True)]
+        except Mismatch as mismatch:
+            subject = (
+                f"{describe(holder)}, which" if isinstance(holder, Attribute) else "an item or attribute that"
+            )
+            problem = f"cannot export {subject} is {mismatch.difference}, depending on data."
+            raise Refusal(problem, mismatch.advice) from None
+
+    def hand_on(self, plan: Plan, outcome: Outcome) -> tuple[list[fx.Node], list[Origin]]:
+        """The nodes for a plan's tensors on one path, and where each slot's tensor came from."""
+        tracer, filled = self.tracer, Filled()
+        before = {memory: memory.contents for memory in outcome.memory}
+        for memory, held in outcome.memory.items():
+            memory.contents = held
+        try:
+            for template, value in zip(plan.variables, outcome.variables, strict=True):
+                template.take(value, filled)
+            for key, (_, templates) in plan.objects.items():
+                for template, value in zip(templates, self._contents(outcome, key).values, strict=True):
+                    template.take(value, filled)
+            tensors = [filled[n] if n in filled else self._filler(slot) for n, slot in enumerate(plan.slots)]
+            memories = [tracer.memory_of(tensor) for tensor in tensors]
+            # A tensor that can no longer be read is an error only where its variable is.
+            nodes: list[Any] = [
+                tracer.read(self._filler(slot) if isinstance(memory.contents, Uncertain) else tensor)
+                for tensor, memory, slot in zip(tensors, memories, plan.slots, strict=True)
+            ]
+            nodes += [memory.contents for memory in plan.written]
+            return nodes, [(memory, memory.contents) for memory in memories]
+        finally:
+            for memory, held in before.items():
+                memory.contents = held
+
+    def _filler(self, slot: Slot) -> Tensor:
+        shape = [0 if isinstance(size, Varying) else self.tracer.number(size) for size in slot.shape]
+        return torch.zeros(shape, dtype=slot.dtype, device=slot.device)
+
+    def new_tensors(self, plan: Plan) -> list[Tensor]:
+        """Fake tensors for what is handed on, with a new symbol for each varying size."""
+        tracer = self.tracer
+        varying = dict.fromkeys(
+            size for slot in plan.slots for size in slot.shape if isinstance(size, Varying)
+        )
+        symbols = {size: tracer.new_size() for size in varying}
+        shapes = [
+            [symbols[n] if n in symbols else tracer.number(n) for n in slot.shape] for slot in plan.slots
+        ]
+        likes: list[Any] = [*plan.slots, *(memory.like for memory in plan.written)]
+        shapes += [list(memory.like.shape) for memory in plan.written]
+        return [
+            tracer.new_tensor(shape, like.dtype, like.device)
+            for shape, like in zip(shapes, likes, strict=True)
+        ]
+
+    def receive(
+        self, plan: Plan, nodes: Sequence[fx.Node], origins: Sequence[Sequence[Origin]]
+    ) -> list[Tensor]:
+        """Sets the state from handed-on nodes, and returns the tensor of each slot.
+
+        `origins` are what `hand_on` gave for each path.
+        """
+        tracer, tensors = self.tracer, Received()
+        for position, node in enumerate(nodes[: len(plan.slots)]):
+            tensors.append(tracer.bind(node))
+            memory = tracer.memory_of(tensors[-1])
+            for origin, held in (path[position] for path in origins):
+                memory.may_be([origin])
+                if isinstance(held, Uncertain):
+                    memory.contents = held
+        for memory, node in zip(plan.written, nodes[len(plan.slots) :], strict=True):
+            tracer.overwrite(memory, node)
+        for memory, uncertain in plan.uncertain.items():
+            tracer.overwrite(memory, uncertain)
+        self._assign([template.make(tensors) for template in plan.variables])
+        for key, (keys, templates) in plan.objects.items():
+            refill(
+                self.snapshot.reached[key], Contents(keys, [template.make(tensors) for template in templates])
+            )
+        self._note_aliases(plan, tensors)
+        return tensors
+
+    def _note_aliases(self, plan: Plan, received: Received) -> None:
+        aliases, condition = self._watcher.aliases, formula(plan.fork.condition) if plan.fork else None
+        for slot, sources in plan.sources.items():
+            is_shared = any(isinstance(x, Tensor) and self.tracer.is_in_scope(x) for x in sources)
+            aliases.add_tensor(Joined(received[slot], sources, condition), is_shared)
+        aliases.accept_changes()
+        made = [Joined(x, sources, condition) for x, sources in received.containers.values() if is_mutable(x)]
+        if made:
+            roots = [*map(read_cell, self.cells), *self._roots]
+            aliases.add_copies(
+                made,
+                ObjectSnapshot(roots, self.cells).reached.keys() | self._watcher.whole_call.reached.keys(),
+            )

@@ -1,0 +1,1 @@
+"""Finds and undoes what traced code does to Python's objects."""

@@ -1,0 +1,1 @@
+"""Runs the model in eager on the example, and compares the exported program with it."""

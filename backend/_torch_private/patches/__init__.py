@@ -1,0 +1,1 @@
+"""Changes to PyTorch's own functions. Each goes through `gate.py`."""

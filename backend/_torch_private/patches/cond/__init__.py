@@ -1,0 +1,1 @@
+"""Patches to `torch.cond` and `torch.while_loop`."""

@@ -1,0 +1,1 @@
+"""Patches to Dynamo and AOTAutograd."""

@@ -1,0 +1,1 @@
+"""Patches to symbolic numbers and to the shape functions of fake tensors."""

@@ -1,0 +1,107 @@
+"""What happens when PyTorch guards on a late size, or asserts something of one.
+
+Inside the shape function of an operator that stays in the graph, neither matters: the operator decides
+and checks for itself when the program runs, and its result is checked against the traced shape. A
+decomposition replaces its operator, so what it asserts has to enter the graph. What a branch asserts
+of a size from outside holds only if the branch runs, so tracing must not learn it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import sympy
+import torch
+from torch._guards import TracingContext
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from latebind._torch_private.patches.gate import Hook, intercept
+from latebind._torch_private.symbols import is_late, require, substitute
+
+# Large, and divisible by every small number: no operator treats it specially.
+_ORDINARY_SIZE = 5040
+# These gradient formulas ask only to skip work or choose a layout. Their general path serves every size.
+_FORMULAS_WITH_SHORTCUTS = frozenset(
+    f"{name}Backward" for name in ("Addmm", "Cummax", "Cummin", "Cumsum", "Embedding", "Logcumsumexp", "Mm")
+)
+
+
+class Stage(enum.Enum):
+    """Whose code is being traced."""
+
+    PROGRAM = enum.auto()
+    SHAPE_FUNCTION = enum.auto()
+    DECOMPOSITION = enum.auto()
+
+
+_stage: ContextVar[Stage] = ContextVar("latebind_stage", default=Stage.PROGRAM)
+_outer_symbols: ContextVar[frozenset[Any] | None] = ContextVar("latebind_outer_symbols", default=None)
+
+
+@contextlib.contextmanager
+def inside(stage: Stage) -> Iterator[None]:
+    token = _stage.set(stage)
+    try:
+        yield
+    finally:
+        _stage.reset(token)
+
+
+@contextlib.contextmanager
+def inside_region() -> Iterator[None]:
+    context = TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    token = _outer_symbols.set(frozenset(shape_env.var_to_range) if shape_env else frozenset())
+    try:
+        yield
+    finally:
+        _outer_symbols.reset(token)
+
+
+def current_stage() -> Stage:
+    return _stage.get()
+
+
+def is_inside_region() -> bool:
+    return _outer_symbols.get() is not None
+
+
+def install() -> None:
+    intercept(SymNode, "expect_true", _expect_true)
+
+
+def harmless_value(shape_env: ShapeEnv, guard: Any) -> Any:
+    """The value of a guard at an ordinary size, where any value would serve. None elsewhere."""
+    if _stage.get() is not Stage.SHAPE_FUNCTION and not _is_choosing_a_shortcut():
+        return None
+    value = substitute(shape_env, guard, lambda _, is_late: _ORDINARY_SIZE if is_late else None)
+    return value if isinstance(value, sympy.logic.boolalg.BooleanAtom) else None
+
+
+def _is_choosing_a_shortcut() -> bool:
+    step = torch._C._current_autograd_node()
+    return step is not None and step.name().rstrip("0123456789") in _FORMULAS_WITH_SHORTCUTS
+
+
+def _expect_true(original: Hook, claim: SymNode, *location: Any) -> bool:
+    stage, condition = _stage.get(), torch.SymBool(claim)
+    if not is_late(condition) or (stage is Stage.PROGRAM and not is_inside_region()):
+        return original(claim, *location)
+    is_conditional = not (_outer_symbols.get() or frozenset()).isdisjoint(free_unbacked_symbols(condition))
+    if stage is Stage.DECOMPOSITION or (stage is Stage.PROGRAM and is_conditional):
+        require(condition, f"the sizes of an operation must satisfy {claim.expr}")
+    if is_conditional or not (stage is Stage.PROGRAM or _defines_a_shape(claim.expr)):
+        return True
+    return original(claim, *location)
+
+
+def _defines_a_shape(claim: Any) -> bool:
+    """Tracing cannot go on without knowing that sizes are equal, or that a number is not negative."""
+    if isinstance(claim, sympy.And):
+        return all(map(_defines_a_shape, claim.args))
+    return isinstance(claim, sympy.Eq) or (isinstance(claim, (sympy.Ge, sympy.Le)) and claim.lts == 0)
