@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import RUNS_IN_EAGER, verifying_every_pass
+from support import RUNS_IN_EAGER, verifying_every_pass, verifying_every_schedule
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -59,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def verified_passes():
-    with verifying_every_pass():
+    with verifying_every_pass(), verifying_every_schedule():
         yield
 
 

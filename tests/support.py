@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from latebind._options import Options
 from latebind._registration import compile_afresh
+from latebind.codegen.loops import verifier as loop_verifier
+from latebind.codegen.schedule.host import HostScheduler
 from latebind.lowering import ir
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError
@@ -86,7 +88,8 @@ def attempt(function, args, grad=False):
 
 def is_compilers_error(error):
     """Whether compiling failed, or fell back to eager. Most of those errors are `RuntimeError`s too."""
-    return isinstance(error, CompileError | TorchDynamoException | InvalidProgram | Warning)
+    is_invalid = isinstance(error, InvalidProgram | loop_verifier.InvalidLoops)
+    return is_invalid or isinstance(error, CompileError | TorchDynamoException | Warning)
 
 
 def is_same_error(actual, expected):
@@ -136,3 +139,15 @@ def verifying_every_pass():
         return changed
 
     return mock.patch.object(Pass, "run", run_and_verify)
+
+
+def verifying_every_schedule():
+    """A patch under which the verifier runs on the loop IR of each program, for either target."""
+    schedule = HostScheduler.schedule
+
+    def schedule_and_verify(self):
+        module = schedule(self)
+        loop_verifier.verify(module)
+        return module
+
+    return mock.patch.object(HostScheduler, "schedule", schedule_and_verify)

@@ -1,163 +1,249 @@
-"""Prints a planned program as one C++ file: its kernels, and the host code that runs them."""
+"""Prints a module as one C++ file: its kernels, and the host code that runs them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from latebind.codegen.cpp import regions, syntax
-from latebind.codegen.cpp.kernel_set import KernelSet
+import torch
+
+from latebind.codegen.cpp import syntax
+from latebind.codegen.cpp.kernels import KernelFunction, KernelText, print_kernel
 from latebind.codegen.cpp.routines import ROUTINES
 from latebind.codegen.cpp.source_file import source_file
-from latebind.codegen.cpp.statements import HostWriter
-from latebind.lowering import fallbacks, ir
-from latebind.lowering.expr import Apply, walk
-from latebind.lowering.functions import FUNCTIONS
-from latebind.lowering.passes.memory import storage_of
-from latebind.lowering.sizes import Symbol
-from latebind.lowering.values import Value
+from latebind.codegen.cpp.statements import CppWriter
+from latebind.codegen.loops import host, terms
+from latebind.codegen.loops.statements import Statement
+from latebind.codegen.loops.terms import Buffer, Local, Memory, Term
+from latebind.codegen.loops.text import PrintedProgram
+from latebind.lowering import fallbacks, ir, scalar, sizes
+from latebind.lowering.expr import Const, Expr
+from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.values import Storage, Value
 
 
 @dataclass(frozen=True)
-class CppProgram:
-    source: str
+class CppProgram(PrintedProgram):
     # For each input: "-" if it goes unused, "d" if only its data is read, "l" if its layout is too.
     input_needs: str
-    # In the order that the host numbers them. The host passes each one its `operands`.
-    fallbacks: list[ir.Fallback]
-    # The function that each kernel became.
-    kernel_names: dict[ir.Op, str]
 
 
-def print_program(program: ir.Program) -> CppProgram:
-    return _HostPrinter(program).print()
+def print_module(module: host.Module) -> CppProgram:
+    writer = _HostWriter(module)
+    writer.block(module.body)
+    slots = len(writer.slots)
+    lines = [
+        f"Memory::Slot slots[{max(slots, 1)}] = {{}};",
+        f"Memory memory(host, slots, {slots});",
+        *writer.lines,
+    ]
+    functions, arity = list(writer.functions.values()), (len(writer.input_needs), writer.outputs)
+    source = source_file(writer.headers, functions, writer.weight_caches, lines, arity)
+    return CppProgram(source, module, writer.launched, writer.input_needs)
 
 
-class _HostPrinter(HostWriter):
-    def __init__(self, program: ir.Program) -> None:
-        super().__init__(program)
-        self.program, self.kernels = program, KernelSet(self.ops)
-        self.headers = {"loops.h", "program.h"}
-        self.fallbacks: list[ir.Fallback] = []
+def _input_need(param: Value | Symbol | None, inputs: host.Inputs) -> str:
+    if not isinstance(param, Value):
+        return "-" if param is None else "d"
+    return "l" if param in inputs.dynamic else "d" if param in inputs.read else "-"
 
-    def print(self) -> CppProgram:
-        needs = self.inputs()
-        self.block(self.program.body)
-        outputs = self.program.body.ops[-1].operands
-        for position, output in enumerate(outputs):
-            self.describe(f"outputs[{position}]", output)
-        costly = (e for op in self.ops for e in walk(op.expressions) if isinstance(e, Apply))
-        if any(FUNCTIONS[expr.function].cost > 4 for expr in costly):
-            self.headers.add("math.h")
-        host = [
-            f"Memory::Slot slots[{max(len(self.slots), 1)}] = {{}};",
-            f"Memory memory(host, slots, {len(self.slots)});",
-            *self.scope.lines,
-        ]
-        arity = len(needs), len(outputs)
-        source = source_file(self.headers, self.kernels.functions(), self.weight_caches, host, arity)
-        return CppProgram(source, needs, self.fallbacks, self.kernels.names)
 
-    def inputs(self) -> str:
-        params = self.program.body.params
-        read = {value for op in self.ops for value in ir.own_tensors_read(op)}
-        self.read_layouts("inputs", ir.input_symbols(self.program))
-        for position, param in enumerate(params):
+class _HostWriter(CppWriter):
+    """Numbers the memory slots, the weight caches and the functions as it meets them."""
+
+    def __init__(self, module: host.Module) -> None:
+        super().__init__({"loops.h", "program.h"})
+        self.tensor_names = module.names
+        self.slots: dict[Storage, int] = {}
+        self.functions: dict[KernelText, KernelFunction] = {}
+        self.launched: dict[host.Launch, str] = {}
+        self.weight_caches, self.input_needs, self.outputs = 0, "", 0
+        self._routine_numbers: dict[Expr, Term] = {}
+
+    # What routines are lent
+
+    def pointer(self, value: Value) -> str:
+        return self.tensor_names[value]
+
+    def view(self, value: Value) -> str:
+        return syntax.braced([self.pointer(value), self.sizes(value.shape), self.sizes(value.strides or ())])
+
+    def number(self, number: Any, dtype: torch.dtype | None = None) -> str:
+        if dtype is None and isinstance(number, Size | int) and not isinstance(number, bool):
+            return self.term(terms.Extent(sizes.size(number)))
+        expr = scalar.lift(number)
+        if isinstance(expr, Const):
+            constant = scalar.cast(expr, dtype or expr.dtype)
+            assert isinstance(constant, Const)
+            return syntax.literal(constant.value, constant.dtype)
+        term = terms.Extent(number) if sizes.is_size(number) else self._routine_numbers[expr]
+        return self.term(term if dtype is None or dtype == term.dtype else terms.Cast(term, dtype))
+
+    def weight_cache(self, frozen: bool) -> str:
+        self.weight_caches += frozen
+        return f"&instance.weights[{self.weight_caches - 1}]" if frozen else "nullptr"
+
+    # Pieces of statements
+
+    def symbol(self, symbol: Symbol) -> str:
+        return syntax.variable(symbol.name)
+
+    def sizes(self, extents: Iterable[Size]) -> str:
+        return syntax.braced(map(self.number, extents))
+
+    def slot(self, storage: Storage) -> int:
+        return self.slots.setdefault(storage, len(self.slots))
+
+    def call(self, function: str, arguments: Sequence[object]) -> None:
+        self.line(*syntax.wrapped_call(function, [str(argument) for argument in arguments], ";"))
+
+    def bind(self, value: Value, method: str, *arguments: object) -> None:
+        """Declares the pointer of a tensor from a method of `Memory`."""
+        element = syntax.element_type(value.dtype)
+        self.call(f"{element}* const {self.pointer(value)} = memory.{method}<{element}>", arguments)
+
+    def layout(self, window: host.Window) -> list[str]:
+        value = window.value
+        return [syntax.dtype_code(value.dtype), self.sizes(value.shape), self.sizes(window.strides)]
+
+    def describe(self, place: str, item: host.Operand) -> None:
+        if isinstance(item, Term):
+            assert isinstance(item.dtype, torch.dtype)
+            number = self.term(terms.Cast(item, torch.int64) if item.dtype == torch.bool else item)
+            self.line(f"{place} = number({syntax.dtype_code(item.dtype)}, {number});")
+            return
+        offset = "Memory::kWhole" if item.is_whole else self.number(item.value.offset)
+        tensor = self.slot(item.storage), self.pointer(item.value)
+        self.call("memory.describe", [place, *tensor, *self.layout(item), offset])
+
+    def read_layouts(self, tensors: str, symbols: dict[Symbol, ir.Place]) -> None:
+        for symbol, (position, kind, dim) in symbols.items():
+            self.line(f"const i64 {self.symbol(symbol)} = {tensors}[{position}].{kind}[{dim}];")
+
+    def expect_layout(self, place: str, value: Value, what: str) -> None:
+        layout = self.sizes(value.shape), self.sizes(value.strides or ())
+        self.call("expect_layout", [place, *layout, syntax.string(what)])
+
+    # Statements
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case host.SourceLine(location):
+                self.line(syntax.comment(f"{location}: {location.code}"[:100]))
+            case host.Launch():
+                self.launch(statement)
+            case host.NewTensor(window):
+                self.bind(window.value, "tensor", self.slot(window.storage), *self.layout(window))
+            case host.NewScratch(storage, shape):
+                self.bind(storage.first, "scratch", self.slot(storage), syntax.braced(map(self.term, shape)))
+            case host.Release(storage):
+                self.line(f"memory.free({self.slot(storage)});  // {self.pointer(storage.first)}")
+            case host.PointInto(value, storage):
+                element = syntax.element_type(value.dtype)
+                offset = "" if value.offset == 0 else f" + ({self.number(value.offset)})"
+                start = f"memory.at<{element}>({self.slot(storage)})"
+                self.line(f"{element}* const {self.pointer(value)} = {start}{offset};")
+            case host.Define(symbol, value):
+                self.line(f"const i64 {self.symbol(symbol)} = {self.term(value)};")
+            case host.Check(condition, failure, shown):
+                numbers = [f"(long long)({self.term(number)})" for number in shown]
+                self.line(f"if (!({self.term(condition)}))")
+                self.call("  fail", [syntax.failure_arguments(failure, len(shown)), *numbers])
+            case host.CallRoutine():
+                self.call_routine(statement)
+            case host.CallAten():
+                self.call_aten(statement)
+            case host.NewSelection(rows, bits, length):
+                self.headers.add("selection.h")
+                total = self.term(length)
+                words = f"memory.scratch<uint64_t>({self.slot(bits)}, {{Selection::words_for({total})}})"
+                self.call(f"const Selection {self.pointer(rows)}_kept", [words, total])
+            case host.CountKept(symbol, rows):
+                self.line(f"const i64 {self.symbol(symbol)} = {self.pointer(rows)}_kept.count();")
+            case host.ListKept(rows, bits):
+                self.line(f"{self.pointer(rows)}_kept.write_rows(host, {self.pointer(rows)});")
+                self.line(f"memory.free({self.slot(bits)});")
+            case host.Declare(symbols, flag):
+                if flag is not None:
+                    self.line(f"bool {self.define(flag)};")
+                self.line(*(f"i64 {self.symbol(symbol)};" for symbol in symbols))
+            case host.HandOn():
+                self.hand_on(statement)
+            case host.While(flag, body):
+                interrupts = self.fresh("interrupts")
+                self.line(f"const Interrupts {interrupts}(host);", f"while ({self.names[flag]}) {{")
+                self.line(f"{self.indent}{interrupts}.poll();")
+                self.indented(body)
+                self.line("}")
+            case host.Inputs():
+                self.inputs(statement)
+            case host.Outputs(operands):
+                self.outputs = len(operands)
+                for position, operand in enumerate(operands):
+                    self.describe(f"outputs[{position}]", operand)
+            case _:
+                super().statement(statement)
+
+    def inputs(self, inputs: host.Inputs) -> None:
+        self.input_needs = "".join(_input_need(param, inputs) for param in inputs.params)
+        self.read_layouts("inputs", inputs.symbols)
+        for position, param in enumerate(inputs.params):
             if isinstance(param, Symbol):
                 self.line(f"const i64 {self.symbol(param)} = inputs[{position}].integer;")
-        needs = ""
-        for position, param in enumerate(params):
-            if not isinstance(param, Value):
-                needs += "-" if param is None else "d"
-                continue
-            # Static sizes and strides are guarded by the caller.
-            is_dynamic = bool(ir.layout_symbols([param]))
-            needs += "l" if is_dynamic else "d" if param in read else "-"
-            if param in read:
-                self.bind(param, "borrow", self.slot(storage_of(param)), f"inputs[{position}]")
-                if is_dynamic:
+        for position, param in enumerate(inputs.params):
+            if isinstance(param, Value) and param in inputs.read:
+                self.bind(param, "borrow", self.slot(inputs.read[param]), f"inputs[{position}]")
+                if param in inputs.dynamic:
                     self.expect_layout(f"inputs[{position}]", param, f"input {position} of a compiled graph")
-        return needs
 
-    def block(self, block: ir.Block) -> None:
-        location = None
-        for op in block.ops[:-1]:
-            if op.location not in (None, location):
-                location = op.location
-                self.line(syntax.comment(f"{location}: {location.code}"[:100]))
-            self.op(op)
-
-    def op(self, op: ir.Op) -> None:
-        if isinstance(op, ir.Map | ir.Scan | ir.Scatter | ir.Empty | ir.View | ir.Call):
-            for result in op.results:
-                if storage_of(result).first is not result:
-                    self.point_into_storage(result)
-        match op:
-            case ir.Allocate(storage=storage):
-                first, slot = storage.first, self.slot(storage)
-                if storage.escapes:
-                    self.bind(first, "tensor", slot, syntax.dtype_code(first.dtype), *self.layout(first))
-                else:
-                    self.bind(first, "scratch", slot, self.numbers(first.shape))
-            case ir.Free(storage=storage):
-                self.line(f"memory.free({self.slot(storage)});  // {self.pointer(storage.first)}")
-            case ir.Filter():
-                self.filter(op)
-            case ir.Kernel():
-                self.launch(op)
-            case ir.Store(target=target, source=source) if source.storage is not target.storage:
-                self.launch(op)
-            case ir.Call():
-                routine = ROUTINES[op.routine]
-                self.headers.add(routine.header)
-                self.call(*routine.call(self, op, **op.arguments))
-            case ir.Fallback():
-                self.fallback(op)
-            case ir.Define():
-                self.line(f"const i64 {self.symbol(op.results[0])} = {self.number(op.value)};")
-            case ir.Check():
-                shown = [f"(long long)({self.number(number)})" for number in op.shown]
-                self.line(f"if (!({self.number(op.condition)}))")
-                self.scope.lines += syntax.wrapped_call(
-                    "  fail", [syntax.failure_arguments(op.failure, len(shown)), *shown], ";"
-                )
-            case ir.If():
-                regions.conditional(self, op, self.block)
-            case ir.Loop():
-                regions.loop(self, op, self.block)
-
-    def launch(self, op: ir.Op) -> None:
-        if (function := self.kernels.function_for(op)) is not None:
-            name, taken = function
-            selection = [] if taken.selection is None else [f"{self.pointer(taken.selection)}_kept"]
-            operands = *map(self.pointer, taken.pointers), *map(self.symbol, taken.symbols)
-            self.call(name, ["host", *selection, *operands])
-
-    def filter(self, op: ir.Filter) -> None:
-        self.headers.add("selection.h")
-        rows, total = op.result, self.number(op.var.extent)
-        kept, is_listed = f"{self.pointer(rows)}_kept", rows not in self.kernels.unlisted.values()
-        bits = self.slot(rows if is_listed else storage_of(rows))
-        self.call(
-            f"const Selection {kept}",
-            [f"memory.scratch<uint64_t>({bits}, {{Selection::words_for({total})}})", total],
+    def launch(self, launch: host.Launch) -> None:
+        """Kernels that print alike share a function."""
+        kernel = launch.kernel
+        text = print_kernel(kernel, self.headers)
+        function = self.functions.setdefault(
+            text, KernelFunction(f"{kernel.kind}_{len(self.functions)}", text)
         )
-        self.launch(op)
-        self.line(f"const i64 {self.symbol(op.count)} = {kept}.count();")
-        if is_listed:
-            self.op(ir.Allocate([], storage_of(rows)))
-            self.line(f"{kept}.write_rows(host, {self.pointer(rows)});")
-            self.line(f"memory.free({bits});")
+        if launch.location and str(launch.location) not in function.locations:
+            function.locations.append(str(launch.location))
+        self.launched[launch] = function.name
+        self.call(function.name, ["host", *map(self.argument, kernel.parameters, launch.arguments)])
 
-    def fallback(self, op: ir.Fallback) -> None:
-        number, operands = len(self.fallbacks), op.operands
-        self.fallbacks.append(op)
-        given, results = f"given{number}", f"results{number}"
-        self.line(f"lb_value {given}[{max(len(operands), 1)}], {results}[{max(len(op.tensors), 1)}];")
-        for position, operand in enumerate(operands):
+    def argument(self, parameter: Buffer | Local, given: host.Argument) -> str:
+        if isinstance(given, Term):
+            return self.term(given)
+        assert isinstance(given, Value)
+        is_selection = isinstance(parameter, Buffer) and parameter.memory is Memory.SELECTION
+        return f"{self.pointer(given)}_kept" if is_selection else self.pointer(given)
+
+    def call_routine(self, call: host.CallRoutine) -> None:
+        routine, self._routine_numbers = ROUTINES[call.op.routine], call.numbers
+        self.headers.add(routine.header)
+        self.call(*routine.call(self, call.op, **call.op.arguments))
+
+    def call_aten(self, call: host.CallAten) -> None:
+        given, results = f"given{call.number}", f"results{call.number}"
+        self.line(f"lb_value {given}[{max(len(call.operands), 1)}], {results}[{max(len(call.results), 1)}];")
+        for position, operand in enumerate(call.operands):
             self.describe(f"{given}[{position}]", operand)
-        self.call("run_fallback", ["host", number, given, len(operands), results, len(op.tensors)])
-        self.read_layouts(results, ir.fallback_symbols(op))
-        for position, result in enumerate(op.tensors):
-            self.bind(result, "adopt", self.slot(storage_of(result)), f"{results}[{position}]")
-            what = syntax.located(f"a result of {fallbacks.name(op.target)}", op.location)
+        self.call(
+            "run_fallback", ["host", call.number, given, len(call.operands), results, len(call.results)]
+        )
+        self.read_layouts(results, call.symbols)
+        what = syntax.located(f"a result of {fallbacks.name(call.op.target)}", call.op.location)
+        for position, (result, storage) in enumerate(call.results.items()):
+            self.bind(result, "adopt", self.slot(storage), f"{results}[{position}]")
             self.expect_layout(f"{results}[{position}]", result, what)
+
+    def hand_on(self, statement: host.HandOn) -> None:
+        """Tensors are handed on by moving memory between slots."""
+        if statement.flag is not None:
+            self.line(f"{self.names[statement.flag[0]]} = {self.term(statement.flag[1])};")
+        temporaries = [self.fresh("next") for _ in statement.numbers]
+        for temporary, (_, number) in zip(temporaries, statement.numbers, strict=True):
+            self.line(f"const i64 {temporary} = {self.term(number)};")
+        for temporary, (symbol, _) in zip(temporaries, statement.numbers, strict=True):
+            self.line(f"{self.symbol(symbol)} = {temporary};")
+        if statement.tensors:
+            sides = zip(*statement.tensors, strict=True)
+            self.call("memory.move", [syntax.braced(map(self.slot, side)) for side in sides])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from latebind.codegen.cpp.kernel_set import KernelFunction
+from latebind.codegen.cpp.kernels import KernelFunction
 from latebind.codegen.toolchain import parts_line
 
 # About a second of compiling. Each part costs a fifth of that more, for reading the headers.

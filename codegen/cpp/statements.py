@@ -1,134 +1,134 @@
-"""The statements that host code is made of: numbers, pointers into memory, and calls."""
+"""Prints the terms and the statements that kernels and host code have in common."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from latebind.codegen.cpp import syntax
-from latebind.codegen.cpp.expressions import ExpressionPrinter
-from latebind.codegen.cpp.scopes import Scope
-from latebind.lowering import ir, scalar, sizes
-from latebind.lowering.errors import CompileError
-from latebind.lowering.expr import Expr
-from latebind.lowering.passes.memory import storage_of
-from latebind.lowering.passes.reductions import with_addresses
-from latebind.lowering.printer import tensor_names
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value, dense_order, dense_strides
+from latebind.codegen.loops import statements, terms
+from latebind.codegen.loops.statements import Statement
+from latebind.codegen.loops.terms import Buffer, Call, Intrinsic, Local, Memory, Operation, Read, Term
+from latebind.codegen.loops.writer import Writer
+from latebind.lowering import dtypes
+from latebind.lowering.functions import FUNCTIONS
+from latebind.lowering.printer import INFIX
 
-_MOST_DIMENSIONS = 16  # LB_MAX_RANK
-
-
-def _form(value: Value) -> tuple[object, ...]:
-    return value.dtype, value.shape, value.strides
+_IN_MATH_HEADER = frozenset(name for name, function in FUNCTIONS.items() if function.cost > 4)
+_CONSTANTS = {
+    Operation.ALL_LANES: "AllLanes{}",
+    Operation.VECTOR_WIDTH: "kLanes",
+    Operation.PREFETCH_DISTANCE: "kAhead",
+}
 
 
-class HostWriter:
-    """Appends to `scope`, and numbers the memory slots and weight caches that the statements use."""
+def type_of(holder: Term | terms.Accumulator) -> str:
+    assert isinstance(holder.dtype, torch.dtype)
+    return syntax.value_type(holder.dtype, holder.is_vector)
 
-    def __init__(self, program: ir.Program) -> None:
-        self.names, self.ops = tensor_names(program), list(ir.all_ops(program.body))
-        self.expressions, self.scope = ExpressionPrinter(self), Scope()
-        self.slots: dict[Storage | Value, int] = {}
-        self.weight_caches = 0
-        # Memory whose tensor, as the host knows it, may have another shape than the value that names it.
-        self.reshaped = {
-            storage_of(v)
-            for op in self.ops
-            for b in op.blocks
-            for v in (*op.results, *b.params)
-            if isinstance(v, Value)
-        }
 
-    # Names and operands
+def _is_subscripted(buffer: Buffer, mask: Term | None) -> bool:
+    """Whether an access is one element of a tensor, with nothing to convert."""
+    return mask is None and buffer.memory is Memory.TENSOR and buffer.dtype not in dtypes.NARROW
 
-    def pointer(self, value: Value) -> str:
-        return self.names[value]
 
-    def symbol(self, symbol: Symbol) -> str:
-        return syntax.variable(symbol.name)
+class CppWriter(Writer):
+    indent, longest_inline = "  ", 56
+    size_functions = ("size_div", "lesser", "greater")
 
-    def slot(self, owner: Storage | Value) -> int:
-        return self.slots.setdefault(owner, len(self.slots))
+    def __init__(self, headers: set[str]) -> None:
+        super().__init__()
+        self.headers = headers
 
-    def number(self, number: Any) -> str:
-        if isinstance(number, Size | int) and not isinstance(number, bool):
-            return self.expressions.size(sizes.size(number))
-        self.scope.values.clear()  # Memory may have changed since the last statement.
-        return self.expressions.value(with_addresses(scalar.lift(number)), self.scope)
+    def fresh(self, prefix: str) -> str:
+        return syntax.variable(super().fresh(prefix))
 
-    def numbers(self, numbers: Sequence[Any]) -> str:
-        return syntax.braced(map(self.number, numbers))
+    def definition(self, local: Local, text: str) -> str:
+        return f"const {type_of(local)} {self.define(local)} = {text};"
 
-    def view(self, value: Value) -> str:
-        return syntax.braced(
-            [self.pointer(value), self.numbers(value.shape), self.numbers(value.strides or ())]
-        )
+    def term(self, term: Term) -> str:
+        match term:
+            case Local():
+                return self.names[term]
+            case terms.Extent(size):
+                return syntax.integer(int(size)) if size.is_Integer else self.extent(term)
+            case terms.Linear():
+                return self.linear(term)
+            case Call():
+                return self._call(term)
+            case terms.Literal(value, dtype):
+                return syntax.literal(value, dtype)
+            case Read():
+                return self._read(term)
+            case terms.Cast(operand, torch.dtype() as target):
+                function = "narrow" if target in dtypes.NARROW else "convert"
+                return f"{function}<{dtypes.NAMES[target]}>({self.term(operand)})"
+            case terms.Fold(_, terms.Total(accumulator)):
+                return f"{self.names[accumulator]}.across()"
+            case terms.Total(accumulator, column):
+                return f"{self.names[accumulator]}.total({self.listed([column])})"
+            case Intrinsic(Operation.BROADCAST, [operand]):
+                return f"{type_of(term)}({self.term(operand)})"
+            case Intrinsic(Operation.ANY | Operation.IOTA as operation, arguments):
+                return f"{operation.spelling}({self.listed(arguments)})"
+            case Intrinsic(operation) if operation in _CONSTANTS:
+                return _CONSTANTS[operation]
+        raise TypeError(f"C++ has no {term}")
 
-    def weight_cache(self, frozen: bool) -> str:
-        self.weight_caches += frozen
-        return f"&instance.weights[{self.weight_caches - 1}]" if frozen else "nullptr"
+    def _call(self, call: Call) -> str:
+        function, arguments = call.function, call.arguments
+        if function in INFIX:  # Not `&&` on bools, which would branch on data.
+            text = f" {INFIX[function]} ".join(map(self.tight, arguments))
+            is_promoted = function in ("and", "or", "xor") and call.dtype == torch.bool and not call.is_vector
+            return f"bool({text})" if is_promoted else text
+        if function == "neg":
+            return f"-{self.tight(arguments[0])}"
+        if function == "not":
+            return f"{'!' if call.dtype == torch.bool else '~'}{self.tight(arguments[0])}"
+        if function in _IN_MATH_HEADER:
+            self.headers.add("math.h")
+        return f"{'select' if function == 'where' else function}({self.listed(arguments)})"
 
-    def layout(self, value: Value) -> list[str]:
-        """The sizes and strides that the host sees. As in PyTorch, an empty dimension strides like 1."""
-        if value.rank > _MOST_DIMENSIONS:
-            raise CompileError(
-                f"latebind takes tensors of up to {_MOST_DIMENSIONS} dimensions, not {value.rank}."
-            )
-        strides = value.strides or ()
-        order = dense_order(value.shape, strides)
-        if order is not None and dense_strides(value.shape, order) == strides:
-            strides = dense_strides([sizes.maximum(extent, 1) for extent in value.shape], order)
-        return [self.numbers(value.shape), self.numbers(strides)]
+    def _read(self, read: Read) -> str:
+        buffer, position = read.buffer, read.position
+        if _is_subscripted(buffer, read.mask) and buffer.dtype != torch.bool:
+            return f"{self.names[buffer]}[{self.term(position)}]"
+        if position.is_vector:
+            return f"gather({self.names[buffer]}, {self.listed([position, read.mask])})"
+        arguments = [self.address(buffer, position), *map(self.term, filter(None, [read.stride, read.mask]))]
+        return f"{'load_strided' if read.stride else 'load'}({', '.join(arguments)})"
 
-    # Statements
+    def _store(self, store: statements.Store) -> str:
+        buffer, position = store.buffer, store.position
+        if _is_subscripted(buffer, store.mask):
+            return f"{self.names[buffer]}[{self.term(position)}] = {self.term(store.value)};"
+        if position.is_vector:
+            return f"scatter({self.names[buffer]}, {self.listed([position, store.value, store.mask])});"
+        rest = self.listed([store.stride, store.value, store.mask])
+        return f"{'store_strided' if store.stride else 'store'}({self.address(buffer, position)}, {rest});"
 
-    def line(self, text: str) -> None:
-        self.scope.lines.append(text)
-
-    def call(self, function: str, arguments: Sequence[Any]) -> None:
-        self.scope.lines += syntax.wrapped_call(function, [str(argument) for argument in arguments], ";")
-
-    def bind(self, value: Value, method: str, *arguments: Any) -> None:
-        """Declares the pointer of a tensor from a method of `Memory`."""
-        element = syntax.element_type(value.dtype)
-        self.call(f"{element}* const {self.pointer(value)} = memory.{method}<{element}>", arguments)
-
-    def point_into_storage(self, value: Value) -> None:
-        element, storage = syntax.element_type(value.dtype), storage_of(value)
-        offset = "" if value.offset == 0 else f" + ({self.number(value.offset)})"
-        self.line(
-            f"{element}* const {self.pointer(value)} = memory.at<{element}>({self.slot(storage)}){offset};"
-        )
-
-    def describe(self, place: str, item: ir.Operand) -> None:
-        if isinstance(item, Expr):
-            number = scalar.cast(item, torch.float64 if item.dtype.is_floating_point else torch.int64)
-            dtype = torch.bool if item.dtype == torch.bool else number.dtype
-            self.line(f"{place} = number({syntax.dtype_code(dtype)}, {self.number(number)});")
-            return
-        storage = storage_of(item)
-        first = storage.first
-        is_whole = item.offset == 0 and _form(item) == _form(first)
-        offset = "Memory::kWhole" if is_whole and storage not in self.reshaped else self.number(item.offset)
-        arguments = [
-            self.slot(storage),
-            self.pointer(item),
-            syntax.dtype_code(item.dtype),
-            *self.layout(item),
-            offset,
-        ]
-        self.call("memory.describe", [place, *arguments])
-
-    def read_layouts(self, tensors: str, symbols: dict[Symbol, ir.Place]) -> None:
-        for symbol, (position, kind, dim) in symbols.items():
-            self.line(f"const i64 {self.symbol(symbol)} = {tensors}[{position}].{kind}[{dim}];")
-
-    def expect_layout(self, place: str, value: Value, what: str) -> None:
-        self.call(
-            "expect_layout",
-            [place, self.numbers(value.shape), self.numbers(value.strides or ()), syntax.string(what)],
-        )
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case statements.Store():
+                self.line(self._store(statement))
+            case statements.Variable(local, initial):
+                self.line(
+                    f"{type_of(local)} {self.define(local)} = {self.term(initial) if initial else '{}'};"
+                )
+            case statements.Assign(local, value):
+                self.line(f"{self.names[local]} = {self.term(value)};")
+            case statements.If(condition, body, None):
+                self.nested(f"if ({self.term(condition)}) {{", body, "}")
+            case statements.If(condition, body, list() as otherwise):
+                self.nested(f"if ({self.term(condition)}) {{", body)
+                self.nested("} else {", otherwise, "}")
+            case statements.Fail(when, failure):
+                self.line(f"if ({self.term(when)}) fail({syntax.failure_arguments(failure)});")
+            case statements.CheckIndex(local, position, size, wraps, failure, mask):
+                function = f"checked_index<Negative::{'kWraps' if wraps else 'kFails'}>"
+                call = f"{function}({self.listed([position, size, mask])},"
+                self.line(
+                    f"const {type_of(local)} {self.define(local)} = {call}",
+                    f"    {syntax.failure_arguments(failure, 2)});",
+                )
+            case _:
+                raise TypeError(f"C++ has no {type(statement).__name__}")

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from latebind.lowering import dtypes, sizes
+from latebind.lowering import dtypes
 from latebind.lowering.dtypes import Number
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import Failure
-from latebind.lowering.sizes import Size, Symbol
 
 # In the order of `lb_dtype`.
 ABI_DTYPES = (*dtypes.NAMES, torch.complex64, torch.complex128)
@@ -48,7 +47,7 @@ def literal(value: Number, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return "true" if value else "false"
     if not dtype.is_floating_point:
-        return f"{dtypes.NAMES[dtype]}({_integer(int(value))})"
+        return f"{dtypes.NAMES[dtype]}({integer(int(value))})"
     suffix = "f" if dtype == torch.float32 else ""
     if math.isnan(value):
         return f'__builtin_nan{suffix}("")'
@@ -57,16 +56,8 @@ def literal(value: Number, dtype: torch.dtype) -> str:
     return f"{float(f'{value:.9g}') if suffix else float(value)!r}{suffix}"
 
 
-def _integer(value: int) -> str:
+def integer(value: int) -> str:
     return "INT64_MIN" if value <= -(1 << 63) else str(min(value, (1 << 63) - 1))
-
-
-def size_text(size: Size, symbol: Callable[[Symbol], str]) -> str:
-    return (
-        _integer(int(size))
-        if size.is_Integer
-        else sizes.to_text(size, symbol, ("size_div", "lesser", "greater"))
-    )
 
 
 def braced(items: Iterable[object]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from latebind.codegen.nests import Nest, nest_of
+from latebind.codegen.schedule.nests import Nest, nest_of
 from latebind.codegen.triton import bounds, kernels, syntax, tiling
 from latebind.codegen.triton.host_numbers import size_text
 from latebind.codegen.triton.kernels import KernelPrinter

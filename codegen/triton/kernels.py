@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from latebind.codegen.nests import Nest, Write
+from latebind.codegen.schedule.nests import Nest, Write
 from latebind.codegen.triton import syntax, tiling
 from latebind.codegen.triton.expressions import converted
 from latebind.codegen.triton.loops import LoopPrinter, combined, folded, identity
@@ -76,7 +76,7 @@ class KernelPrinter(LoopPrinter):
     """Each of the public methods prints a whole kernel."""
 
     def __init__(self, host: Host, nest: Nest) -> None:
-        super().__init__(Parameters(host, nest.op.tensors), nest.expressions, nest.placements())
+        super().__init__(Parameters(host, nest.op.tensors), nest.expressions, nest.placements)
         self.nest = nest
         self.columns: Size | None = None
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from latebind.codegen.nests import Nest
+from latebind.codegen.schedule.nests import Nest
 from latebind.lowering import sizes
 from latebind.lowering.expr import Expr, Load, Reduce, Var, loads, walk
 from latebind.lowering.passes.reductions import jumps
@@ -27,7 +27,7 @@ Group = tuple[Var, ...]
 def groups_of(nest: Nest, variables: Sequence[Var]) -> list[Group]:
     """Cuts the loops wherever the outer ones have work of their own. Each group runs as one flat loop."""
     cuts = {nest.depth_of(write) for write in nest.writes}
-    for expr, contexts in nest.placements().items():
+    for expr, contexts in nest.placements.items():
         for context in contexts if isinstance(expr, Reduce) else ():
             own = [frame.var for frame in context if isinstance(frame, Loop)]
             cuts.add(len(own) if own == list(nest.vars[: len(own)]) else 0)

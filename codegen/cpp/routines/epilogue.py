@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from latebind.codegen.cpp.routines.registry import Host, optional
-from latebind.lowering import scalar
 
 
 def epilogue_argument(host: Host, steps: dict[str, Any] | None) -> list[str]:
@@ -17,5 +16,5 @@ def epilogue_argument(host: Host, steps: dict[str, Any] | None) -> list[str]:
     fields = [optional(host, steps.get(name)) for name in ("scale", "shift", "residual")]
     if "activation" in steps:
         fields.append(f"Activation::k{steps['activation'].title()}")
-    fields += [host.number(scalar.const(limit, torch.float32)) for limit in steps.get("limits", ())]
+    fields += [host.number(limit, torch.float32) for limit in steps.get("limits", ())]
     return [f"Epilogue{{{', '.join(fields)}}}"]

@@ -9,7 +9,7 @@ import torch
 
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.routines.registry import Host, optional, routine
-from latebind.lowering import ir, scalar
+from latebind.lowering import ir
 from latebind.lowering.values import Value
 
 
@@ -17,7 +17,7 @@ def _quantisation(host: Host, scale: Any, zero: Any) -> str:
     def each(given: Any, dtype: torch.dtype) -> str:
         if isinstance(given, Value):
             return syntax.braced([host.pointer(given)])
-        return syntax.braced(["nullptr", host.number(scalar.cast(given, dtype))])
+        return syntax.braced(["nullptr", host.number(given, dtype)])
 
     return f"int8::Quantisation{syntax.braced([each(scale, torch.float32), each(zero, torch.int64)])}"
 
@@ -27,7 +27,7 @@ def _operands(host: Host, op: ir.Call) -> list[str]:
     output = [given["low"], given["high"]]
     if given["inverse_scale"] is not None:
         output += [given["inverse_scale"], given["output_zero"]]
-    numbers = (host.number(scalar.cast(number, torch.float32)) for number in output)
+    numbers = (host.number(number, torch.float32) for number in output)
     return [
         "host",
         host.view(op.result),

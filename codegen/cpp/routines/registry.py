@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
+
 from latebind.codegen.cpp import syntax
 from latebind.lowering.values import Value
 
@@ -18,8 +20,8 @@ class Host(Protocol):
     def view(self, value: Value) -> str:
         """The initialiser of an `lb::View`."""
 
-    def number(self, number: Any) -> str:
-        """An expression, a size or a Python number."""
+    def number(self, number: Any, dtype: torch.dtype | None = None) -> str:
+        """An expression among the call's arguments, a size or a Python number; as `dtype`, if given."""
 
     def weight_cache(self, frozen: bool) -> str:
         """A pointer to a new `WeightCache` of the instance, or null."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from latebind.codegen.nests import Nest
+from latebind.codegen.schedule.nests import Nest
 from latebind.lowering import placement, positions, scalar
 from latebind.lowering.expr import (
     ORIGIN,

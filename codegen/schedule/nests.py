@@ -1,4 +1,4 @@
-"""Kernels as loop nests over flat memory, which is the form that every target prints.
+"""Kernels as loop nests over flat memory, which is the form that every target schedules.
 
 In a nest, a load has one index: its position in the tensor's memory.
 """
@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from latebind.lowering import ir, placement, positions, scalar, sizes
-from latebind.lowering.expr import TRUE, Convert, Division, Expr, Load, Reduce, Var, indices_of, walk
+from latebind.lowering.expr import TRUE, Convert, Division, Expr, Load, Reduce, Var, indices_of, loads, walk
 from latebind.lowering.passes.conflicts import ordered_vars
 from latebind.lowering.passes.reductions import divisor_of, with_addresses
 from latebind.lowering.placement import Context, Placements
@@ -43,9 +44,13 @@ class Nest:
     # For such a scatter: an index that depends on the first loop alone, and its dimension's size.
     row: tuple[Expr, sizes.Size] | None = None
 
-    @property
+    @cached_property
     def expressions(self) -> list[Expr]:
         return [expr for write in self.writes for expr in write.expressions]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.writes or any(var.extent == 0 for var in self.vars)
 
     def depth_of(self, write: Write) -> int:
         """How many loops enclose a write. A map's shorter results are written in its outer loops."""
@@ -53,6 +58,10 @@ class Nest:
             return len(self.vars)
         return max((n + 1 for n, var in enumerate(self.vars) if var in write.address.free), default=0)
 
+    def writes_at(self, depth: int) -> list[Write]:
+        return [write for write in self.writes if self.depth_of(write) == depth]
+
+    @cached_property
     def placements(self) -> Placements:
         roots: list[tuple[Expr, Context]] = []
         for write in self.writes:
@@ -64,7 +73,7 @@ class Nest:
     def work(self) -> sizes.Size:
         """Roughly how many simple operations it takes."""
         costs: dict[Context, int] = {placement.loops_over(self.vars): len(self.writes)}
-        for expr, contexts in self.placements().items():
+        for expr, contexts in self.placements.items():
             for context in contexts:
                 costs[context] = costs.get(context, 0) + placement.own_cost(expr)
         return sizes.size(sum(cost * placement.trip_count(c) for c, cost in costs.items() if c))
@@ -159,6 +168,8 @@ def _simplified(nest: Nest) -> Nest:
             outer: positions.quotient(both, inner.extent),
             inner: positions.remainder(both, inner.extent),
         }
+        if all(isinstance(part, Division) for part in parts.values()) and _has_gaps(nest, outer, inner):
+            continue
         joined = nest.with_loops((*nest.vars[:level], both, *nest.vars[level + 2 :]), parts)
         new = joined.vars[level]
         if not any(isinstance(e, Division) and new in e.free for e in walk(joined.expressions)):
@@ -166,9 +177,18 @@ def _simplified(nest: Nest) -> Nest:
     return nest
 
 
+def _has_gaps(nest: Nest, outer: Var, inner: Var) -> bool:
+    """Whether some address plainly does not walk two loops as one, which spares trying to join them."""
+    addresses = [*(write.address for write in nest.writes), *(x.indices[0] for x in loads(nest.expressions))]
+    strides = (
+        positions.split(address)[0] for address in addresses if outer in address.free or inner in address.free
+    )
+    return any(each.get(outer, 0) != sizes.size(each.get(inner, 0) * inner.extent) for each in strides)
+
+
 def with_last_loop_unrolled(nest: Nest) -> Nest:
     *outer, last = nest.vars
-    inner = tuple(write for write in nest.writes if nest.depth_of(write) == len(nest.vars))
+    inner = tuple(nest.writes_at(len(nest.vars)))
     steps = [
         replace(nest, writes=inner).with_loops(outer, {last: scalar.lift(k)}) for k in range(int(last.extent))
     ]

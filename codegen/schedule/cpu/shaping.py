@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from latebind.codegen import nests
-from latebind.codegen.cpp.vectorising import reductions_over, varying_with
-from latebind.codegen.nests import Nest
+from latebind.codegen.schedule import nests
+from latebind.codegen.schedule.cpu.vectorising import reductions_over, varying_with
+from latebind.codegen.schedule.nests import Nest
 from latebind.lowering import ir, positions, sizes
 from latebind.lowering.expr import Apply, Division, Load, Var, walk
 
@@ -60,7 +60,7 @@ def _stacks_columns(nest: Nest) -> bool:
 
 def _fills_a_short_vector(nest: Nest) -> bool:
     """Whether the innermost loop is plain arithmetic on rows of four floats, such as points or boxes."""
-    var, writes = nest.vars[-1], [write for write in nest.writes if nest.depth_of(write) == len(nest.vars)]
+    var, writes = nest.vars[-1], nest.writes_at(len(nest.vars))
     parts = varying_with(var, [e for w in writes for e in (w.where, w.value)], lambda e: isinstance(e, Load))
     accesses = [*(Load(w.target, (w.address,)) for w in writes), *(p for p in parts if isinstance(p, Load))]
     return (

@@ -1,0 +1,1 @@
+"""Scheduling: decides how each target runs a planned program, and writes that down as loop IR."""
