@@ -1,1 +1,1 @@
-"""Prints optimised programs as kernels and host code, and builds and caches the result."""
+"""Schedules planned programs as loop IR, prints that as C++ or Triton, and builds and caches the result."""

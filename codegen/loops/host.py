@@ -141,7 +141,7 @@ class While(Statement):
 
 # Calls
 
-Argument: TypeAlias = Value | Buffer | Term
+Argument: TypeAlias = Value | Storage | Buffer | Term
 
 
 @dataclass(eq=False)
@@ -195,9 +195,17 @@ class ListKept(Statement):
     bits: Storage
 
 
-# The GPU. Kernels leave sizes and failures on the board, an array of integers on the device.
+# The GPU
 
-BOARD = Buffer("board", torch.int64, is_written=True, is_numbered=False)
+# The board starts with two stamps. Then come the integers that a failure shows, and then the sizes.
+FIRST_SHOWN = 2
+
+
+@dataclass(eq=False)
+class GpuModule(Module):
+    board_length: int
+    # Each place where the host waits for the device: why, and the user's line.
+    host_reads: list[tuple[str, Location | None]]
 
 
 @dataclass(eq=False)
@@ -206,7 +214,7 @@ class Grid:
     rows: Term | None
     # A bound of the columns that the blocks along the second axis share: 0 if none is known.
     columns: Size | None
-    # No position in the kernel exceeds all of these. None: they are unbounded.
+    # No position in the kernel exceeds all of these, so they choose the width of `INDEX`. None: no bound.
     reach: list[Size] | None
 
 
@@ -268,9 +276,15 @@ class PartCount(Term):
     dtype = torch.int64
 
 
+class PartLength(Term):
+    """How many rows each of those parts has."""
+
+    dtype = torch.int32
+
+
 @dataclass(eq=False)
 class Stamp(Term):
-    """What a launch reports for its first failure, which has this number. It also orders the launches."""
+    """What a launch reports for the first of these failures. It also orders the launches."""
 
-    failure: int
+    failures: list[Failure]
     dtype = torch.int64

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
+import torch
+
 from latebind.codegen.loops.terms import Accumulator, Buffer, Local, Term
 from latebind.lowering.expr import Failure
 
@@ -33,6 +35,12 @@ class Kernel:
 
 # What a GPU kernel calls `Kernel.block`. Triton's interpreter may run it with more lanes.
 BLOCK = Local("BLOCK", is_numbered=False)
+# Parameters of GPU kernels. They leave sizes and failures on the board, an array of integers on the device.
+BOARD = Buffer("board", torch.int64, is_written=True, is_numbered=False)
+# What a kernel reports for the first of its `failures`. The others follow it.
+STAMP = Local("stamp", is_numbered=False)
+# The number of rows in each part, for a kernel that has a block for each.
+PART_LENGTH = Local("each", torch.int32, is_numbered=False)
 
 
 # Values and memory
@@ -68,7 +76,10 @@ class Allocate(Statement):
 
 @dataclass(eq=False)
 class Store(Statement):
-    """Addresses memory as `Read` does. With `atomic`, it combines the value with what is there."""
+    """Addresses memory as `Read` does. With `atomic`, it combines the value with what is there.
+
+    The value has the type that the buffer's elements are computed in. An int64 takes any integer or bool.
+    """
 
     buffer: Buffer
     position: Term

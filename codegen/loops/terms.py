@@ -86,6 +86,11 @@ class Accumulator(Name):
     # On the GPU: the number of lanes along each axis, the innermost loop's first.
     tile: tuple[Term, ...] = ()
 
+    @property
+    def identity(self) -> Literal:
+        value = dtypes.identity(self.combine, self.dtype)
+        return Literal(bool(value) if self.dtype == torch.bool else value, self.dtype)
+
 
 @dataclass(eq=False)
 class Literal(Term):
@@ -136,7 +141,7 @@ POSITION_FUNCTIONS = ("quotient", "modulo", "lesser")
 
 @dataclass(eq=False)
 class Call(Term):
-    """A pointwise function. `and` takes any number of arguments."""
+    """A pointwise function. `and` and `add` take any number of arguments."""
 
     function: str
     arguments: list[Term]
@@ -152,6 +157,17 @@ def predicate(function: str, *arguments: Term) -> Call:
 
 def select(condition: Term, then: Term, otherwise: Term) -> Call:
     return Call("where", [condition, then, otherwise], then.dtype)
+
+
+def acts_as_or(combine: str) -> bool:
+    """Whether it is `or` on bools. The others are `and`."""
+    return combine in ("add", "maximum")
+
+
+def combined(combine: str, first: Term, second: Term) -> Call:
+    if first.dtype == torch.bool:
+        return predicate("or" if acts_as_or(combine) else "and", first, second)
+    return Call(combine, [first, second], first.dtype)
 
 
 @dataclass(eq=False)

@@ -256,8 +256,10 @@ class _HostText(_KernelText):
                 return f"length({self.item(storage)})"
             case host.PartCount():
                 return "parts"
-            case host.Stamp(failure):
-                return f"stamp({failure})"
+            case host.PartLength():
+                return "part_length"
+            case host.Stamp():
+                return "stamp"
         return super().term(term)
 
     def statement(self, statement: Statement) -> None:

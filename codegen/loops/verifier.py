@@ -12,7 +12,7 @@ from latebind.codegen.loops.statements import BLOCK, Block, Kernel, Statement
 from latebind.codegen.loops.terms import Buffer, Extent, Local, Memory, Name, Term
 from latebind.lowering import dtypes
 from latebind.lowering.functions import FUNCTIONS
-from latebind.lowering.values import Value
+from latebind.lowering.values import Storage, Value
 
 
 class InvalidLoops(AssertionError):
@@ -139,7 +139,12 @@ class _Verifier:
             case statements.Store(buffer, _, value, mask):
                 self.check_access(statement)
                 _require(buffer.is_written, "stored to, but read-only", buffer)
-                _require(value.dtype == dtypes.computed(buffer.dtype), "stores the wrong type", buffer)
+                is_widened = buffer.dtype == torch.int64 and (_is_integer(value) or value.dtype == torch.bool)
+                _require(
+                    is_widened or value.dtype == dtypes.computed(buffer.dtype),
+                    "stores the wrong type",
+                    buffer,
+                )
                 _require(mask is not None or not value.is_vector, "a vector is stored without a mask", buffer)
             case statements.Variable(local):
                 self.variables.add(local)
@@ -168,6 +173,6 @@ class _Verifier:
             case host.Launch(kernel, arguments):
                 _require(len(arguments) == len(kernel.parameters), "wrong number of arguments", statement)
                 for parameter, given in zip(kernel.parameters, arguments, strict=True):
-                    is_memory = isinstance(given, Value | Buffer)
+                    is_memory = isinstance(given, Value | Storage | Buffer)
                     _require(is_memory == isinstance(parameter, Buffer), "wrong kind of argument", parameter)
                 verify_kernel(kernel)

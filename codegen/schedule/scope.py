@@ -25,8 +25,6 @@ class Scope(Generic[Lanes]):
     frames: Context = ()
     body: Block = field(default_factory=list)
     values: dict[Expr, Local] = field(default_factory=dict)
-    # For a target whose positions have a type of their own: integers in that type.
-    positions: dict[Expr, Local] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.context: Context = (*self.parent.context, *self.frames) if self.parent else self.frames
@@ -38,10 +36,10 @@ class Scope(Generic[Lanes]):
             yield scope
             scope = scope.parent
 
-    def lookup(self, expr: Expr, as_position: bool = False) -> Local | None:
+    def lookup(self, expr: Expr) -> Local | None:
         scope: Scope[Lanes] | None = self
         while scope is not None:
-            known = (scope.positions if as_position else scope.values).get(expr)
+            known = scope.values.get(expr)
             if known is not None or not scope._vars.isdisjoint(expr.free):
                 return known  # Beyond its loop, the same variable means another.
             scope = scope.parent

@@ -1,245 +1,205 @@
-"""Prints a loop nest as the body of a Triton kernel.
-
-No kernel depends on the order of its blocks. A filter or a long scan is cut into parts: one launch
-totals each part, and the next starts each part from the totals before it.
-"""
+"""Prints a kernel as a Triton function, over the device functions of `runtime_ext/gpu/functions.py`."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from latebind.codegen.schedule.nests import Nest, Write
-from latebind.codegen.triton import syntax, tiling
-from latebind.codegen.triton.expressions import converted
-from latebind.codegen.triton.loops import LoopPrinter, combined, folded, identity
-from latebind.codegen.triton.parameters import Host, Parameters
-from latebind.codegen.triton.scopes import Scope
-from latebind.codegen.triton.tiling import TILE, Group
-from latebind.lowering import dtypes, ir, placement, sizes
-from latebind.lowering.expr import Expr, Load, Var
-from latebind.lowering.passes.reductions import with_addresses
-from latebind.lowering.sizes import Size
+from latebind.codegen.loops import host, statements, terms
+from latebind.codegen.loops.statements import BLOCK, BOARD, STAMP, Kernel, Statement
+from latebind.codegen.loops.terms import Buffer, Call, Intrinsic, Local, Operation, Term
+from latebind.codegen.loops.writer import Writer
+from latebind.codegen.triton import syntax
+from latebind.lowering import dtypes
+from latebind.lowering.expr import Failure
+from latebind.lowering.printer import INFIX
 
-# The host cuts a scan or a filter into no more parts than one tile has lanes.
-_PARTS = TILE
+_OPERATORS = {**INFIX, "quotient": "//", "modulo": "%"}
+_OURS = "minimum maximum copysign signbit shift_left shift_right floor_div trunc_div remainder"
+# Other functions are libdevice's, under their own names.
+_FUNCTIONS = {
+    **{name: name for name in _OURS.split()},
+    **{name: f"tl.{name}" for name in ("abs", "floor", "ceil", "where")},
+    "lesser": "tl.minimum",
+    "round": "libdevice.rint",
+    "sqrt": "libdevice.sqrt_rn",
+}
+_ON_INTEGERS = {"fmod": "fmod", "pow": "integer_pow"}
+_FOLDS = {"add": "tl.sum({}, 0)", "mul": "product({})", "maximum": "greatest({})", "minimum": "least({})"}
 _SCANS = {"add": "tl.cumsum({}, 0)", "mul": "tl.cumprod({}, 0)"}
+_CALLED = {
+    Operation.BLOCK_NUMBER: "tl.program_id",
+    Operation.BLOCK_COUNT: "tl.num_programs",
+    Operation.LONGEST: "longest",
+}
 
 
 @dataclass(frozen=True)
-class KernelBody:
-    parameters: Parameters
-    lines: list[str]
-    block: int = 1
-    # It is launched with a lane for each row. Blocks along the grid's second axis share the columns.
-    rows: Size = sizes.ONE
-    columns: Size | None = None
+class KernelText:
+    """Equal for kernels that can share a function."""
 
+    settings: tuple[str, ...]
+    parameters: tuple[str, ...]
+    body: tuple[str, ...]
 
-@dataclass(frozen=True)
-class Posting:
-    """Puts a number on the board: an integer as it is, a float as its bits."""
-
-    value: Expr
-    slot: int
-    symbol: sizes.Symbol | None = None
-
-
-def print_scalars(host: Host, steps: Sequence[Posting | ir.Check]) -> KernelBody:
-    """One kernel for the definitions and checks that the host cannot evaluate itself."""
-    printer = LoopPrinter(Parameters(host), [], {})
-    root = printer.root
-    for step in steps:
-        if isinstance(step, ir.Check):
-            holds, *shown = (printer.value(with_addresses(e), root) for e in (step.condition, *step.shown))
-            printer.require(holds, step.failure, shown, root)
-            continue
-        text = printer.named(with_addresses(step.value), root)
-        if step.symbol is not None:
-            printer.symbols[step.symbol] = text
-        if step.value.dtype.is_floating_point:
-            text = f"{text}.to(tl.float64).to(tl.int64, bitcast=True)"
-        root.lines.append(f"store({printer.slot(step.slot)}, {text}, {printer.mask(root)})")
-    return KernelBody(printer.parameters, root.lines)
-
-
-def scan_accumulator(op: ir.Scan) -> torch.dtype:
-    """Sums run in double precision, so that where the parts are cut barely shows."""
-    dtype = op.body.dtype
-    return torch.float64 if dtype == torch.float32 and op.combine == "add" else dtype
-
-
-class KernelPrinter(LoopPrinter):
-    """Each of the public methods prints a whole kernel."""
-
-    def __init__(self, host: Host, nest: Nest) -> None:
-        super().__init__(Parameters(host, nest.op.tensors), nest.expressions, nest.placements)
-        self.nest = nest
-        self.columns: Size | None = None
-
-    # Maps and scatters
-
-    def elementwise(self) -> KernelBody:
-        groups = tiling.groups_of(self.nest, self.nest.vars)
-        if not groups:
-            self._writes(0, self.root)
-            return KernelBody(self.parameters, self.root.lines)
-        block, rows = self._lanes(groups, TILE, self.root), tiling.length_of(groups[0])
-        has_totals = any(self.nest.depth_of(write) == 0 for write in self.nest.writes)
-        if has_totals:
-            self._writes(0, self.root)
-        with self._rows(groups[0], block) as scope:
-            self._loops(groups[1:], len(groups[0]), scope)
-        rows = sizes.maximum(rows, 1) if has_totals else rows
-        return KernelBody(self.parameters, self.root.lines, block, rows, self.columns)
-
-    def _lanes(self, groups: Sequence[Group], unknown: int, scope: Scope) -> int:
-        """The width of the first group's loop, which leaves room for those inside it."""
-
-        def needed(groups: Sequence[Group]) -> int:
-            own = tiling.needed_inside(self.nest.expressions, groups[0])
-            return max(own, tiling.wanted_by_group(groups[1]) * needed(groups[1:])) if groups[1:] else own
-
-        return tiling.width(
-            tiling.lanes_for(tiling.length_of(groups[0]), unknown), needed(groups), scope.room
-        )
-
-    @contextlib.contextmanager
-    def _rows(self, group: Group, block: int) -> Iterator[Scope]:
-        """The loop that the grid runs. It is launched for a bound, and the blocks beyond the size exit."""
-        root, length = self.root, tiling.length_of(group)
-        root.lines.append("first_row = tl.program_id(0).to(INDEX) * BLOCK")
-        if not length.free_symbols.isdisjoint(self.parameters.host.slots):
-            total = self.narrow_size(length)
-            root.lines += [f"if first_row >= {total}:", "    return"]
-        with self.steps(root, placement.loops_over(group), block, "BLOCK", None) as (scope, offsets):
-            self.enter_group(group, f"first_row + {offsets}", scope)
-            yield scope
-
-    def _loops(self, groups: Sequence[Group], depth: int, scope: Scope) -> None:
-        if groups:
-            group, length = groups[0], tiling.length_of(groups[0])
-            lanes = self._lanes(groups, tiling.wanted_by_group(group), scope)
-            span = None if sizes.at_most(length, lanes) else ("0", self.narrow_size(length), str(lanes))
-            if span and scope.parent is self.root:
-                self.columns = length
-                span = (f"tl.program_id(1) * {lanes}", span[1], f"tl.num_programs(1) * {lanes}")
-            frames, axis = placement.loops_over(group), str(lanes) if lanes > 1 else ""
-            with self.steps(scope, frames, lanes, axis, span) as (inner, offsets):
-                self.enter_group(group, offsets, inner)
-                self._loops(groups[1:], depth + len(group), inner)
-        self._writes(depth, scope)
-
-    def _writes(self, depth: int, scope: Scope) -> None:
-        for write in self.nest.writes:
-            if self.nest.depth_of(write) == depth:
-                self._write(write, self.branch(write.where, scope))
-
-    def _write(self, write: Write, scope: Scope) -> None:
-        text, function = self.value(write.value, scope), "store"
-        if write.combine and self.nest.ordered:
-            function = f"atomic_{write.combine}"
-        elif write.combine:
-            old = self.value(Load(write.target, (write.address,)), scope)
-            text = combined(write.combine, write.value.dtype, old, text)
-        self._store(function, write, text, scope)
-
-    def _store(self, function: str, write: Write, text: str, scope: Scope) -> None:
-        pointer = self.pointer(write.target, write.address, scope)
-        scope.lines += syntax.wrapped(f"{function}(", [pointer, text, self.mask(scope)])
-
-    # Parts
-
-    @contextlib.contextmanager
-    def _own_part(self, var: Var, block: int) -> Iterator[Scope]:
-        """The loop over this block's part of the only variable."""
-        root, extent = self.root, self.narrow_size(var.extent)
-        self.parameters.reaches.append(var.extent)
-        root.lines.append("start = tl.program_id(0).to(INDEX) * each.to(INDEX)")
-        root.lines.append(f"stop = tl.minimum(start + each.to(INDEX), {extent})")
-        span = ("start", "stop", "BLOCK")
-        with self.steps(root, placement.loops_over([var]), block, "BLOCK", span) as (scope, offsets):
-            scope.positions[var] = name = self.declare(scope, "i", offsets)
-            scope.conditions.append(f"{name} < stop")
-            yield scope
-
-    def marks(self, marks: str, tallies: str) -> KernelBody:
-        """Stores a filter's predicate, and each part's count and end."""
-        root, (var,) = self.root, self.nest.vars
-        block = self._lanes([(var,)], TILE, root)
-        root.lines.append("kept = tl.full((BLOCK,), 0, tl.int64)")
-        with self._own_part(var, block) as scope:
-            keep, mask = self.named(self.nest.writes[0].value, scope), self.mask(scope)
-            place = f"{self.parameters.buffer('marks', marks, torch.bool)} + {scope.positions[var]}"
-            scope.lines += [f"store({place}, {keep}, {mask})", f"kept += ({mask} & {keep}).to(tl.int64)"]
-        tally = f"{self.parameters.buffer('tallies', tallies, torch.int64)} + 2 * tl.program_id(0)"
-        root.lines += [f"tl.store({tally}, tl.sum(kept, 0))", f"tl.store({tally} + 1, stop)"]
-        return KernelBody(self.parameters, root.lines, block, var.extent)
-
-    # Scans
-
-    @property
-    def _scan(self) -> tuple[str, torch.dtype]:
-        assert isinstance(self.nest.op, ir.Scan)
-        return self.nest.op.combine, scan_accumulator(self.nest.op)
-
-    def _terms(self, scope: Scope) -> str:
-        (combine, dtype), term = self._scan, self.nest.writes[0].value
-        text = self.value(term, scope)
-        text = text if dtype == term.dtype else converted(text, dtype, dtype)
-        return self.declare(
-            scope, "terms", f"tl.where({self.mask(scope)}, {text}, {identity(combine, dtype)})"
-        )
-
-    def _scan_step(self, scope: Scope, is_tile: bool = True) -> None:
-        (combine, dtype), write, terms = self._scan, self.nest.writes[0], self._terms(scope)
-        running = total = terms
-        if is_tile:
-            total = folded(combine, dtype, terms)
-            if dtype == torch.bool:
-                counted, test = (terms, "!=") if combine in ("add", "maximum") else (f"(~{terms})", "==")
-                running = f"tl.cumsum({counted}.to(tl.int32), 0) {test} 0"
-            else:
-                running = _SCANS.get(combine, f"tl.associative_scan({{}}, 0, {combine})").format(terms)
-        text, wide = combined(combine, dtype, "carry", running), dtypes.computed(write.target.dtype)
-        self._store("store", write, text if wide == dtype else converted(text, wide, wide), scope)
-        scope.lines.append(f"carry = {combined(combine, dtype, 'carry', total)}")
-
-    def scan_rows(self) -> KernelBody:
-        """Each lane of the grid scans one row."""
-        *rows, along = self.nest.vars
-        groups = [tuple(rows), (along,)]
-        block = self._lanes(groups, TILE, self.root)
-        with self._rows(groups[0], block) as scope:
-            lanes = self._lanes(groups[1:], tiling.wanted_by_group(groups[1]), scope)
-            scope.lines.append(f"carry = {identity(*self._scan, scope.tile)}")
-            with self.reduction_loop(placement.Loop.over(along), lanes, scope) as inner:
-                self._scan_step(inner, lanes > 1)
-        return KernelBody(self.parameters, self.root.lines, block, tiling.length_of(groups[0]))
-
-    def part_totals(self, totals: str) -> KernelBody:
-        root, (var,), (combine, dtype) = self.root, self.nest.vars, self._scan
-        block = self._lanes([(var,)], TILE, root)
-        root.lines.append(f"total = {identity(combine, dtype, ['BLOCK'])}")
-        with self._own_part(var, block) as scope:
-            scope.lines.append(f"total = {combined(combine, dtype, 'total', self._terms(scope))}")
-        place = f"{self.parameters.buffer('totals', totals, dtype)} + tl.program_id(0)"
-        root.lines.append(f"store({place}, {folded(combine, dtype, 'total')}, {self.mask(root)})")
-        return KernelBody(self.parameters, root.lines, block, var.extent)
-
-    def scan_parts(self, totals: str) -> KernelBody:
-        root, (var,), (combine, dtype) = self.root, self.nest.vars, self._scan
-        block = self._lanes([(var,)], TILE, root)
-        before = f"load({self.parameters.buffer('totals', totals, dtype)} + parts, is_before)"
-        root.lines += [
-            f"parts = tl.arange(0, {_PARTS})",
-            "is_before = parts < tl.program_id(0)",
-            f"before = tl.where(is_before, {before}, {identity(combine, dtype)})",
-            f"carry = {folded(combine, dtype, 'before')}",
+    def definition(self, name: str) -> list[str]:
+        return [
+            *syntax.wrapped("@kernel(", self.settings),
+            *syntax.wrapped(f"def {name}(", self.parameters, "):"),
+            *syntax.indented(self.body),
         ]
-        with self._own_part(var, block) as scope:
-            self._scan_step(scope)
-        return KernelBody(self.parameters, root.lines, block, var.extent)
+
+
+def print_kernel(kernel: Kernel) -> KernelText:
+    writer = _KernelWriter(kernel.failures)
+    parameters = [*map(writer.define, kernel.parameters), f"{writer.define(BLOCK)}: tl.constexpr"]
+    for parameter in kernel.parameters:
+        if isinstance(parameter, Local) and parameter.dtype == torch.int64:
+            # The interpreter gives an integer the narrowest type that holds it.
+            writer.line(f"{writer.names[parameter]} = {writer.names[parameter]}.to(tl.int64)")
+    writer.block(kernel.body)
+    elements = (str(parameter.dtype) for parameter in kernel.parameters if isinstance(parameter, Buffer))
+    settings = (*elements, f"block={kernel.block}")
+    return KernelText(settings, (*parameters, "INDEX: tl.constexpr"), tuple(writer.lines))
+
+
+class _KernelWriter(Writer):
+    indent, longest_inline = "    ", 40
+    size_functions = ("size_div", "tl.minimum", "tl.maximum")
+
+    def __init__(self, failures: list[Failure]) -> None:
+        super().__init__()
+        self.failures = failures
+
+    # Terms
+
+    def term(self, term: Term) -> str:
+        match term:
+            case Local():
+                return self.names[term]
+            case terms.Extent():
+                return self.extent(term)
+            case terms.Linear():
+                return self.linear(term)
+            case terms.Literal(value, dtype, is_weak):
+                return syntax.bare_constant(value, dtype) if is_weak else syntax.constant(value, dtype)
+            case Call():
+                return self._call(term)
+            case terms.Cast(operand, target):
+                return self._cast(operand, target)
+            case terms.Read(buffer, position, None):
+                return f"tl.load({self.address(buffer, position)})"
+            case terms.Read(buffer, position, Term() as mask):
+                return f"load({self.address(buffer, position)}, {self.term(mask)})"
+            case terms.Total(accumulator):
+                return self.names[accumulator]
+            case terms.Fold(combine, operand) if operand.dtype == torch.bool:
+                return f"{'any_of' if terms.acts_as_or(combine) else 'all_of'}({self.term(operand)})"
+            case terms.Fold(combine, operand):
+                return _FOLDS[combine].format(self.term(operand))
+            case terms.Prefix(combine, operand):
+                return self._prefix(combine, operand)
+            case terms.LaneNumber(lanes, outer_axes, dtype):
+                text = f"tl.arange(0, {self.term(lanes)}){'.to(INDEX)' if dtype is terms.INDEX else ''}"
+                return f"{text}[:{', None' * outer_axes}]" if outer_axes else text
+            case Intrinsic(Operation.BITCAST, [operand], torch.dtype() as target):
+                return f"{self._receiver(operand)}.to({syntax.triton_type(target)}, bitcast=True)"
+            case Intrinsic(Operation.AS_INDEX, [operand]):
+                return f"tl.cast({self.term(operand)}, INDEX)"
+            case Intrinsic(Operation.FAILED_BEFORE):
+                return f"failed_before({self.names[BOARD]}, {self.names[STAMP]})"
+            case Intrinsic(operation, arguments) if operation in _CALLED:
+                return f"{_CALLED[operation]}({self.listed(arguments)})"
+        raise TypeError(f"Triton has no {term}")
+
+    def _receiver(self, term: Term) -> str:
+        """`term` before a method, which binds more tightly than `~`."""
+        text = self.tight(term)
+        return f"({text})" if text.startswith("~") else text
+
+    def _call(self, call: Call) -> str:
+        function, arguments, dtype = call.function, call.arguments, call.arguments[-1].dtype
+        is_float = isinstance(dtype, torch.dtype) and dtype.is_floating_point
+        if function == "div" and dtype == torch.float32:  # Triton's `/` is approximate.
+            return f"tl.div_rn({self.listed(arguments)})"
+        if function in _OPERATORS:
+            return f" {_OPERATORS[function]} ".join(map(self.tight, arguments))
+        if function == "neg":  # Older Tritons subtract from 0, which loses the sign of a zero.
+            return f"{self.tight(arguments[0])} * {-1.0 if is_float else -1}"
+        if function == "not":
+            return f"~{self.tight(arguments[0])}"
+        if function == "sigmoid":
+            return f"1 / (1 + libdevice.exp(-{self.tight(arguments[0])}))"
+        if function in _ON_INTEGERS and not is_float:
+            return f"{_ON_INTEGERS[function]}({self.listed(arguments)})"
+        return f"{_FUNCTIONS.get(function, f'libdevice.{function}')}({self.listed(arguments)})"
+
+    def _cast(self, operand: Term, target: terms.DType) -> str:
+        if isinstance(target, terms.IndexType):
+            return f"{self._receiver(operand)}.to(INDEX)"
+        if target == torch.bool:
+            return f"{self.tight(operand)} != 0"
+        if target == torch.bfloat16:
+            return f"round_to_bfloat16({self.term(operand)})"
+        steps = dict.fromkeys((target, dtypes.computed(target)))
+        return self._receiver(operand) + "".join(f".to({syntax.triton_type(dtype)})" for dtype in steps)
+
+    def _prefix(self, combine: str, operand: Term) -> str:
+        if operand.dtype != torch.bool:
+            return _SCANS.get(combine, f"tl.associative_scan({{}}, 0, {combine})").format(self.term(operand))
+        if terms.acts_as_or(combine):
+            return f"tl.cumsum({self._receiver(operand)}.to(tl.int32), 0) != 0"
+        return f"tl.cumsum((~{self.tight(operand)}).to(tl.int32), 0) == 0"
+
+    # Statements
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case statements.TileLoop(body, _, Local() as first, tuple() as steps):
+                self.nested(f"for {self.define(first)} in range({self.listed(steps)}):", body)
+            case statements.TileLoop(body):
+                self.block(body)
+            case statements.Store(buffer, position, value, mask, None, atomic):
+                function = f"atomic_{atomic}" if atomic else "store" if mask else "tl.store"
+                operands = map(self.term, [value, mask] if mask else [value])
+                self.line(*syntax.wrapped(f"{function}(", [self.address(buffer, position), *operands]))
+            case statements.Start(accumulator, None):
+                shape = [self.term(lanes) for lanes in accumulator.tile]
+                identity = syntax.constant(accumulator.identity.value, accumulator.dtype, shape)
+                self.line(f"{self.define(accumulator)} = {identity}")
+            case statements.Start(accumulator, Term() as initial):
+                self.line(f"{self.define(accumulator)} = {self.term(initial)}")
+            case statements.Accumulate(accumulator, value, mask):
+                total = terms.Total(accumulator)
+                updated = terms.combined(accumulator.combine, total, value)
+                text = self.term(terms.select(mask, updated, total) if mask else updated)
+                self.line(f"{self.names[accumulator]} = {text}")
+            case statements.Fail():
+                self._report(statement)
+            case statements.CheckIndex(
+                local, position, size, wraps, failure, Term() as mask, Local() as valid
+            ):
+                arguments = [self.term(position), self.term(size), str(wraps), self.term(mask)]
+                opening = f"{self.define(local)}, {self.define(valid)} = checked_index("
+                self.line(*syntax.wrapped(opening, [*arguments, self.names[BOARD], self._stamp(failure)]))
+            case statements.ReturnIf(conditions):
+                for condition in conditions:
+                    self.line(f"if {self.term(condition)}:", f"{self.indent}return")
+            case _:
+                raise TypeError(f"Triton has no {type(statement).__name__}")
+
+    def _stamp(self, failure: Failure) -> str:
+        return f"{self.names[STAMP]} + {self.failures.index(failure)}".removesuffix(" + 0")
+
+    def _report(self, fail: statements.Fail) -> None:
+        """The first lane to fail leaves the integers that the message shows."""
+        board = self.names[BOARD]
+        report = f"report({board}, {self._stamp(fail.failure)}, {self.term(fail.when)})"
+        if not fail.shown:
+            self.line(report)
+            return
+        first = self.fresh("first")
+        self.line(f"{first} = {report}")
+        for slot, number in enumerate(fail.shown, host.FIRST_SHOWN):
+            self.line(f"store({board} + {slot}, {self.term(number)}, {first})")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from latebind.codegen.triton.launches import STATUS_READ
+from latebind.codegen.triton import STATUS_READ
 
 pytest.importorskip("torchvision")
 WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "workloads.py"))["WORKLOADS"]

@@ -232,7 +232,7 @@ class _KernelScheduler(ReductionScheduler):
             return
         if combine := write.combine:
             if write.value.dtype == torch.bool:
-                combine = "maximum" if combine in ("add", "maximum") else "minimum"
+                combine = "maximum" if terms.acts_as_or(combine) else "minimum"
             term = terms.Call(combine, [self.read(write.target, write.address, scope), term], term.dtype)
         if isinstance(op, ir.Scan):
             scope.body.append(statements.Accumulate(self.running, term))

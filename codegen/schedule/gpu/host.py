@@ -1,0 +1,131 @@
+"""The GPU's host program. It allocates for bounds, so that it can run ahead of the sizes."""
+
+from __future__ import annotations
+
+import torch
+
+from latebind.codegen.loops import host, terms
+from latebind.codegen.loops.statements import If
+from latebind.codegen.loops.terms import Term
+from latebind.codegen.schedule.gpu import bounds, tiling
+from latebind.codegen.schedule.gpu.kernels import KernelBody, KernelScheduler, scan_accumulator
+from latebind.codegen.schedule.gpu.launches import LaunchScheduler
+from latebind.codegen.schedule.host import layout_of
+from latebind.codegen.schedule.nests import Nest, nest_of
+from latebind.lowering import ir
+from latebind.lowering.expr import Failure
+from latebind.lowering.library.segments import BAD_OFFSETS
+from latebind.lowering.passes.memory import storage_of
+from latebind.lowering.sizes import Size
+from latebind.lowering.values import Storage, Value
+
+
+def schedule(program: ir.Program, device: torch.device) -> host.GpuModule:
+    """`device` is where the kernels run: the CPU, if they are interpreted."""
+    bounds.bypass_removed_sizes(program)
+    scheduler = _GpuHost(program, device)
+    module = scheduler.schedule()
+    return host.GpuModule(
+        module.body, module.names, module.fallbacks, scheduler.board_length, scheduler.host_reads
+    )
+
+
+class _GpuHost(LaunchScheduler):
+    def __init__(self, program: ir.Program, device: torch.device) -> None:
+        super().__init__(program, device)
+        # Memory whose tensor, as the host holds it, is laid out as the value that it was made for.
+        self.exact = {storage_of(param) for param in program.body.params if isinstance(param, Value)}
+        self.outputs = {storage_of(item) for item in program.body.yielded if isinstance(item, Value)}
+
+    # Memory
+
+    def is_whole(self, value: Value) -> bool:
+        storage = storage_of(value)
+        has_same_form = value.dtype == storage.first.dtype and layout_of(value) == layout_of(storage.first)
+        return has_same_form and storage in self.exact
+
+    def other_device(self, value: Value) -> torch.device | None:
+        return None if value.device == self.device else value.device
+
+    def allocate(self, storage: Storage) -> None:
+        first = storage.first
+        if not storage.escapes:
+            self.body.append(host.NewScratch(storage, [self.room_for(first.numel)], self.other_device(first)))
+            return
+        self.learn(
+            first.shape, f"{'an output' if storage in self.outputs else 'PyTorch'} needs a tensor's shape"
+        )
+        self.exact.add(storage)
+        self.body.append(host.NewTensor(self.window(first), self.other_device(first)))
+
+    def room_for(self, length: Size) -> Term:
+        self.ensure_bounded(length)
+        self.flush()
+        return self.capacity(length)
+
+    def own_storage(self, name: str, dtype: torch.dtype) -> Storage:
+        """Memory that no tensor of the program has."""
+        storage = Storage(Value(dtype, (), self.device))
+        self.names[storage.first] = name
+        return storage
+
+    # Calls
+
+    def call_of(self, op: ir.Call) -> host.CallRoutine:
+        call = super().call_of(op)
+        call.windows = {
+            item: self.window(item) for item in (*op.results, *op.operands) if isinstance(item, Value)
+        }
+        if op.routine == "checked_offsets":
+            call.stamp = self.stamp([Failure(RuntimeError, BAD_OFFSETS, op.location)])
+        return call
+
+    def fallback(self, op: ir.Fallback) -> None:
+        super().fallback(op)
+        self.exact.update(map(storage_of, op.tensors))
+
+    # Kernels
+
+    def kernel(self, op: ir.Op, work: ir.Kernel) -> None:
+        nest = nest_of(work)
+        if nest.is_empty:
+            return
+        is_scan = isinstance(op, ir.Scan)
+        groups = [nest.vars[:-1] or nest.vars] if is_scan else tiling.groups_of(nest, nest.vars)
+        self.ensure_bounded(*map(tiling.length_of, groups[:1]))
+        self.flush()
+        if isinstance(op, ir.Scan) and len(nest.vars) == 1:
+            self.scan_in_parts(op, nest)
+        else:
+            scheduler = KernelScheduler(self, nest)
+            body = scheduler.scan_rows() if is_scan else scheduler.elementwise()
+            self.launch(type(work).__name__.lower(), body, op)
+
+    def cut(self, body: KernelBody) -> None:
+        self.body.append(host.Cut(self.capacity(body.rows), body.block))
+
+    def scan_in_parts(self, op: ir.Scan, nest: Nest) -> None:
+        totals = self.own_storage("totals", scan_accumulator(op))
+        totalling = KernelScheduler(self, nest).part_totals(totals)
+        self.cut(totalling)
+        self.body.append(host.NewScratch(totals, [host.PartCount()]))
+        with self.nested() as several_parts:
+            self.launch("totals", totalling, in_parts=True)
+        self.body.append(If(terms.predicate("lt", terms.ONE, host.PartCount()), several_parts))
+        self.launch("scan", KernelScheduler(self, nest).scan_parts(totals), op, in_parts=True)
+
+    def filter(self, op: ir.Filter) -> None:
+        marks, tallies = self.own_storage("marks", torch.bool), self.own_storage("tallies", torch.int64)
+        self.body.append(host.NewScratch(marks, [self.room_for(op.var.extent)]))
+        marking = KernelScheduler(self, nest_of(op)).marks(marks, tallies)
+        self.cut(marking)
+        two_for_each_part = terms.Call("mul", [terms.integer(2), host.PartCount()], torch.int64)
+        self.body.append(host.NewScratch(tallies, [two_for_each_part]))
+        self.launch("filter", marking, op, in_parts=True)
+        rows, slot = storage_of(op.result), self.new_slot()
+        self.body += [
+            host.NewScratch(rows, [host.LengthOf(marks)], self.other_device(op.result)),
+            host.ListMarked(rows, marks, tallies, slot),
+            host.Release(marks),
+        ]
+        self.slots[op.count] = slot
