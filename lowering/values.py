@@ -64,6 +64,11 @@ class Storage:
     escapes: bool = False
 
 
+def storage_of(value: Value) -> Storage:
+    assert value.storage is not None
+    return value.storage
+
+
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
     """Strides with no gaps, for dimensions listed in `order` from the outermost to the innermost."""
     strides, step = [sizes.ONE] * len(shape), sizes.ONE

@@ -17,6 +17,26 @@ MAY_IMPORT = {
     "runtime_ext": ("latebind.runtime_ext",),
     "backend": ("latebind",),
 }
+# What the loop IR is made of: types, sizes, tensors and the operations that the host calls. No analysis.
+IR_TERMS = [
+    f"lowering.{name}"
+    for name in ("dtypes", "errors", "expr", "fallbacks", "functions", "ir", "printer", "sizes", "values")
+]
+CODEGEN_MAY_IMPORT = {
+    "codegen/loops": IR_TERMS,
+    "codegen/schedule": ["codegen.loops", "lowering"],
+    "codegen/triton": ["codegen.loops", *IR_TERMS],
+    # A call of a routine converts its constants, and may quote the routine's message.
+    "codegen/cpp": [
+        "codegen.loops",
+        "codegen.toolchain",
+        *IR_TERMS,
+        "lowering.scalar",
+        "lowering.library",
+        "lowering.discovery",
+    ],
+}
+JOIN_A_SCHEDULER_AND_A_PRINTER = [ROOT / "codegen" / target / "__init__.py" for target in ("cpp", "triton")]
 # A private name has a part that starts with one underscore. These are documented, or stable across releases.
 PRIVATE = re.compile(r"torch(\.\w+)*\._[A-Za-z]")
 SPELT_AS_PRIVATE = ("torch._check", "torch.ops.", "torch.utils._pytree")
@@ -48,6 +68,20 @@ def test_imports_point_downwards_and_private_names_stay_together(folder):
             assert not name.startswith("torch._inductor"), (path, name)
             if PRIVATE.match(name) and not name.startswith(SPELT_AS_PRIVATE):
                 assert "torch_private" in str(path.relative_to(ROOT)), (path, name)
+
+
+@pytest.mark.parametrize("folder", CODEGEN_MAY_IMPORT)
+def test_scheduling_and_printing_meet_only_in_the_loop_ir(folder):
+    allowed = tuple(f"latebind.{name}." for name in [folder.replace("/", "."), *CODEGEN_MAY_IMPORT[folder]])
+    for path, tree in sources(folder):
+        if path not in JOIN_A_SCHEDULER_AND_A_PRINTER:
+            ours = [name for name in names_used(tree) if name.startswith("latebind")]
+            assert [name for name in ours if not f"{name}.".startswith(allowed)] == [], path
+
+
+def test_codegen_imports_no_pass():
+    for path, tree in sources("codegen"):
+        assert [name for name in names_used(tree) if name.startswith("latebind.lowering.passes")] == [], path
 
 
 def test_the_project_lists_every_package():

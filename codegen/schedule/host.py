@@ -15,10 +15,9 @@ from latebind.codegen.loops.terms import Extent, Local, Term
 from latebind.lowering import ir, sizes
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import Expr, indices_of
-from latebind.lowering.passes.memory import storage_of
 from latebind.lowering.printer import tensor_names
 from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value, dense_order, dense_strides
+from latebind.lowering.values import Storage, Value, dense_order, dense_strides, storage_of
 
 
 def layout_of(value: Value) -> list[Size]:

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from latebind.lowering import ir, placement, positions, scalar, sizes
+from latebind.lowering.accesses import divisor_of, ordered_vars, with_addresses
 from latebind.lowering.expr import TRUE, Convert, Division, Expr, Load, Reduce, Var, indices_of, loads, walk
-from latebind.lowering.passes.conflicts import ordered_vars
-from latebind.lowering.passes.reductions import divisor_of, with_addresses
 from latebind.lowering.placement import Context, Placements
 from latebind.lowering.values import Value
 

@@ -11,19 +11,10 @@ from collections.abc import Sequence
 import torch
 
 from latebind.lowering import dtypes, ir, positions, scalar, sizes
+from latebind.lowering.accesses import ordered_vars
 from latebind.lowering.builder import Builder
 from latebind.lowering.expr import TRUE, Expr, Var, indices_of
 from latebind.lowering.values import Value
-
-
-def ordered_vars(op: ir.Scatter) -> list[Var]:
-    """The loops in which two steps may write one element."""
-
-    def is_index(var: Var) -> bool:
-        steps = (positions.stride_along(index, var) for index in op.indices if index.free == {var})
-        return any(step is not None and (sizes.at_most(1, step) or sizes.at_most(step, -1)) for step in steps)
-
-    return [] if op.unique else [var for var in op.vars if not is_index(var)]
 
 
 def resolve_conflicts(program: ir.Program, deterministic: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from latebind.lowering import ir, sizes
 from latebind.lowering.expr import Reduce, indices_of, loads, walk
-from latebind.lowering.values import Storage, Value, same_strides
+from latebind.lowering.values import Storage, Value, same_strides, storage_of
 
 
 def plan_memory(program: ir.Program) -> None:
@@ -17,11 +17,6 @@ def plan_memory(program: ir.Program) -> None:
     _mark_escapes(program.body)
     for block in list(ir.all_blocks(program.body)):
         _schedule(block, owns_params=block is not program.body)
-
-
-def storage_of(value: Value) -> Storage:
-    assert value.storage is not None
-    return value.storage
 
 
 def _storages(items: Iterable[Any]) -> list[Storage]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from latebind.lowering import ir, placement, positions, scalar, sizes
+from latebind.lowering.accesses import jumps
 from latebind.lowering.expr import Division, Expr, Load, Var, can_fail, indices_of, loads, walk
-from latebind.lowering.passes.reductions import jumps
 from latebind.lowering.placement import Loop
 from latebind.lowering.values import Value, dense_strides
 

@@ -7,8 +7,9 @@ from collections import defaultdict
 
 import torch
 
-from latebind.lowering import ir, placement, positions, scalar, sizes
-from latebind.lowering.expr import TRUE, Division, Expr, Load, Reduce, Var, indices_of, loads, walk
+from latebind.lowering import ir, placement, scalar, sizes
+from latebind.lowering.accesses import divisor_of, jumps, with_addresses
+from latebind.lowering.expr import TRUE, Expr, Reduce, Var, indices_of, loads, walk
 from latebind.lowering.placement import Loop
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value, dense_strides
@@ -47,19 +48,6 @@ def nested(reduction: Reduce, inner_extent: Size) -> Expr:
     return scalar.reduce(reduction.combine, sizes.floor_div(reduction.var.extent, inner_extent), run)
 
 
-def with_addresses(expr: Expr) -> Expr:
-    """`expr` with each load's indices replaced by one: its position in memory."""
-    return scalar.rewriter(lambda e: Load(e.value, (placement.address(e),)) if isinstance(e, Load) else e)(
-        expr
-    )
-
-
-def divisor_of(var: Var, addressed: list[Expr]) -> Size | None:
-    """A size that `var` is divided by and that divides its extent: a loop to split it into."""
-    divisors = (e.divisor for e in walk(addressed) if isinstance(e, Division) and e.position is var)
-    return next((d for d in divisors if sizes.exact_quotient(var.extent, d) is not None), None)
-
-
 def _reshaped(expr: Expr) -> Expr:
     if not (isinstance(expr, Reduce) and Loop.of(expr).is_whole):
         return expr
@@ -73,13 +61,6 @@ def _reshaped(expr: Expr) -> Expr:
         return functools.reduce(functools.partial(scalar.apply, expr.combine), terms)
     divisor = divisor_of(expr.var, [with_addresses(expr.where), with_addresses(expr.body)])
     return expr if divisor is None else scalar.rewriter(_reshaped)(nested(expr, divisor))
-
-
-def jumps(addresses: list[Expr], var: Var) -> int:
-    """How many of these addresses neither stay nor step by 1 along `var`."""
-    steps = (positions.stride_along(address, var) for address in addresses)
-    # A step that is a min or a max is a broadcast decided at run time: 1 or 0.
-    return sum(step not in (0, 1) and not isinstance(step, sizes.Min | sizes.Max) for step in steps)
 
 
 def _chunk_for(reduction: Reduce, outer: list[Var], chunk: int) -> int | None:

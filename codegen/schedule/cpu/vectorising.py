@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from latebind.lowering import placement, sizes
+from latebind.lowering.accesses import jumps
 from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
-from latebind.lowering.passes.reductions import jumps
 
 # Reductions up to this long stay in registers, as windows do.
 SHORT_REDUCTION = 64

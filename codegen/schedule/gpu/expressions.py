@@ -45,11 +45,10 @@ from latebind.lowering.expr import (
     Require,
     Var,
 )
-from latebind.lowering.passes.memory import storage_of
 from latebind.lowering.placement import Branch
 from latebind.lowering.printer import INFIX
 from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Value
+from latebind.lowering.values import Value, storage_of
 
 
 class ExpressionScheduler:

@@ -15,9 +15,8 @@ from latebind.codegen.schedule.nests import Nest, nest_of
 from latebind.lowering import ir
 from latebind.lowering.expr import Failure
 from latebind.lowering.library.segments import BAD_OFFSETS
-from latebind.lowering.passes.memory import storage_of
 from latebind.lowering.sizes import Size
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.values import Storage, Value, storage_of
 
 
 def schedule(program: ir.Program, device: torch.device) -> host.GpuModule:

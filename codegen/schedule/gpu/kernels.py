@@ -41,8 +41,8 @@ from latebind.codegen.schedule.gpu.scopes import GpuScope
 from latebind.codegen.schedule.gpu.tiling import TILE, Group
 from latebind.codegen.schedule.nests import Nest, Write
 from latebind.lowering import dtypes, ir, placement, sizes
+from latebind.lowering.accesses import with_addresses
 from latebind.lowering.expr import Expr, Load, Var
-from latebind.lowering.passes.reductions import with_addresses
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Storage
 

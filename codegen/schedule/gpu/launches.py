@@ -22,9 +22,8 @@ from latebind.lowering import expr as expressions
 from latebind.lowering import ir, sizes
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import Expr, Failure
-from latebind.lowering.passes.memory import storage_of
 from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.values import Storage, Value, storage_of
 
 # The reason given for a read that brings back no size.
 STATUS_READ = "to see whether a check failed"

@@ -10,9 +10,8 @@ import torch
 from latebind.codegen.loops.statements import BOARD
 from latebind.codegen.loops.terms import Buffer, Local, Term
 from latebind.lowering.expr import Failure
-from latebind.lowering.passes.memory import storage_of
 from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.values import Storage, Value, storage_of
 
 
 class Host(Protocol):

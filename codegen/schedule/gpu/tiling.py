@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 
 from latebind.codegen.schedule.nests import Nest
 from latebind.lowering import sizes
+from latebind.lowering.accesses import jumps
 from latebind.lowering.expr import Expr, Load, Reduce, Var, loads, walk
-from latebind.lowering.passes.reductions import jumps
 from latebind.lowering.placement import Loop
 from latebind.lowering.sizes import Size
 
