@@ -37,7 +37,7 @@ def load(
     """A function from the program's arguments to its tensors and numbers. It may pack the frozen ones."""
     toolchain = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
     with ThreadPoolExecutor(1) as pool:
-        library = pool.submit(toolchain.shared_library, code.source)
+        library = pool.submit(toolchain.shared_library, code.source, needs=code.needs)
         host = _host(toolchain)
     fallbacks = tuple(map(aten_fallback, code.fallbacks))
     new_instance = functools.partial(

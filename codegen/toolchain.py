@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latebind.codegen import cache
+from latebind.codegen.needs import Needs
 from latebind.lowering.errors import CompileError, SetupError
 
 # Integers wrap and floats are not contracted, so that results are eager's.
@@ -24,14 +25,7 @@ _FLAGS = (
     " -fvisibility=hidden -w"
 )
 _INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
-_CALL_IN_F64 = re.compile(r"<f64>\(\s*host\b")
-_PARTS = re.compile(r"// In (\d+) parts")
 _OUT_OF_ROOM = {errno.ENOSPC: "No space left on device", errno.EDQUOT: "quota exceeded"}
-
-
-def parts_line(count: int) -> str:
-    """The first line of a source that has this many sections under `LB_BUILDS`."""
-    return f"// In {count} parts, which can be compiled apart."
 
 
 @dataclass(frozen=True)
@@ -68,23 +62,29 @@ class Toolchain:
         return Toolchain((self.command[0], *kept, f"-march={level}", "-s"), self.runtime, is_portable=True)
 
     def shared_library(
-        self, source: str, flags: Sequence[str] = (), beside: Path | None = None, linked: Sequence[str] = ()
+        self,
+        source: str,
+        flags: Sequence[str] = (),
+        beside: Path | None = None,
+        linked: Sequence[str] = (),
+        needs: Needs | None = None,
     ) -> Path:
         """Builds `source`, with the runtime's kernels that it needs.
 
-        `beside` holds its own headers, and `linked` are more arguments for the linker.
+        `beside` holds its own headers, and `linked` are more arguments for the linker. Generated code comes
+        with its `needs`. A handwritten file needs what it includes.
         """
+        needs = needs or Needs(_includes(source))
         folders = [self.runtime.include, *([beside] if beside else [])]
-        files = self._dependencies(source, folders)
+        files = self._dependencies(needs.headers, folders)
         kernels = [path for path in files if path.suffix == ".cpp"]
         flags = [*flags, *(f"-I{folder}" for folder in folders)]
-        with_f64 = bool(_CALL_IN_F64.search(source))
+        cores = _cores()
+        parts, with_f64 = min(needs.parts, cores), needs.float64_routines
 
         def build(library: Path) -> None:
             main = library.with_suffix(".cpp")
             main.write_text(source, encoding="utf-8")
-            cores, marked = _cores(), _PARTS.match(source)
-            parts = min(int(marked[1]), cores) if marked else 1
 
             def compile_part(part: int) -> Path:
                 built = library.with_suffix(f".{part}.o")
@@ -99,7 +99,8 @@ class Toolchain:
                 objects = [*own, *kernel_objects]
             self._run("-shared", *objects, *linked, "-o", library, "-ldl", "-lpthread")
 
-        library = cache.cached(f"{self._key(source, files, [*flags, *linked])}.so", build)
+        key = self._key(source, files, [*flags, *linked, f"float64={with_f64}"])
+        library = cache.cached(f"{key}.so", build)
         return library if self.is_portable else cache.loadable(library)
 
     def object_file(self, source: str, flags: Sequence[str], beside: Path) -> Path:
@@ -112,33 +113,32 @@ class Toolchain:
 
         return cache.cached(f"{self._key(source, self.files_for(source, beside), flags)}.o", build)
 
-    def files_for(self, source: str, beside: Path) -> list[Path]:
+    def files_for(self, source: str, beside: Path, needs: Needs | None = None) -> list[Path]:
         """The runtime's headers and sources that building `source` takes."""
-        return self._dependencies(source, [self.runtime.include, beside])
+        headers = needs.headers if needs else _includes(source)
+        return self._dependencies(headers, [self.runtime.include, beside])
 
     def _kernel_object(self, path: Path, with_f64: bool) -> Path:
         source = _read(path)
-        flags = ["-DLB_NO_FLOAT64"] * ("LB_FOR_FLOATS" in source and not with_f64)
-        headers = [
-            f for f in self._dependencies(source, [self.runtime.include, path.parent]) if f.suffix != ".cpp"
-        ]
+        flags = ["-DLB_NO_FLOAT64"] if "LB_FOR_FLOATS" in source and not with_f64 else []
+        headers = [file for file in self.files_for(source, path.parent) if file.suffix != ".cpp"]
         name = f"{path.stem}-{self._key(source, headers, flags)}.o"
         return cache.cached(
             name, lambda built: self._run(*flags, f"-I{self.runtime.include}", "-c", path, "-o", built)
         )
 
-    def _dependencies(self, source: str, folders: Sequence[Path]) -> list[Path]:
-        """The headers that `source` reaches, and the kernel sources that define what they declare."""
+    def _dependencies(self, headers: Sequence[str], folders: Sequence[Path]) -> list[Path]:
+        """These headers, those that they reach, and the kernel sources that define what they declare."""
         found: list[Path] = []
-        pending = [source]
+        pending = [headers]
         while pending:
-            for name in _INCLUDED.findall(pending.pop()):
+            for name in pending.pop():
                 candidates = [folder / name for folder in (*folders, self.runtime.kernels)]
                 if Path(name).parent.name == "latebind":
                     candidates.append(self.runtime.kernels / Path(name).with_suffix(".cpp").name)
                 new = [path for path in dict.fromkeys(candidates) if path not in found and path.is_file()]
                 found += new
-                pending += map(_read, new)
+                pending += (_includes(_read(path)) for path in new)
         return found
 
     def _key(self, source: str, files: Sequence[Path], flags: Sequence[str]) -> str:
@@ -164,6 +164,10 @@ class Toolchain:
                 f"{self.command[0]} failed on latebind's code:\n{result.stderr[:4000]}",
                 advice="Set CXX to GCC 12, Clang 14 or newer. If that is what ran, please report this.",
             )
+
+
+def _includes(source: str) -> tuple[str, ...]:
+    return tuple(_INCLUDED.findall(source))
 
 
 def _cores() -> int:

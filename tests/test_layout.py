@@ -29,7 +29,7 @@ CODEGEN_MAY_IMPORT = {
     # A call of a routine converts its constants, and may quote the routine's message.
     "codegen/cpp": [
         "codegen.loops",
-        "codegen.toolchain",
+        "codegen.needs",
         *IR_TERMS,
         "lowering.scalar",
         "lowering.library",

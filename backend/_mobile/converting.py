@@ -49,7 +49,7 @@ def to_executorch(
     capacities = memory.checked_capacities(capacity, manifest["signature"]["outputs"])
     with building.own_errors():
         outputs = memory.plan_outputs(manifest["signature"], lowered, capacities)
-        model = delegate.Model(machine, print_program(lowered).source, manifest)
+        model = delegate.Model(machine, print_program(lowered), manifest)
         code = model.build().read_bytes()
         library, sources = pte.library_beside(path), pte.sources_beside(path)
         manifest["architecture"] = machine.architecture

@@ -12,7 +12,7 @@ from latebind import runtime_ext
 from latebind._package import machines
 from latebind._package.container import Json
 from latebind.codegen import cache
-from latebind.codegen.cpp import syntax
+from latebind.codegen.cpp import CppProgram, syntax
 
 # The two ways in which a kernel names a function of XNNPACK.
 _XNNPACK_FUNCTION = re.compile(r'(?<!#define )\bLB_FIND\((\w+)\)|"xnn_(\w+)"')
@@ -57,12 +57,12 @@ static const bool registered = lb::delegate::register_model(latebind_model_{id})
 class Model:
     """Its `id` covers the code and the layout of the weights, but not their values."""
 
-    def __init__(self, machine: machines.Machine, source: str, manifest: Json) -> None:
-        self._machine, self._source = machine, source
+    def __init__(self, machine: machines.Machine, code: CppProgram, manifest: Json) -> None:
+        self._machine, self._source, self._needs = machine, code.source, code.needs
         self._interface = {name: manifest[name] for name in ("signature", "weights")}
-        self._kernel_files = machine.compiler.files_for(source, runtime_ext.SOURCES)
+        self._kernel_files = machine.compiler.files_for(code.source, runtime_ext.SOURCES, code.needs)
         texts = [path.read_text(encoding="utf-8") for path in self._kernel_files]
-        self.id = cache.key_of(source, json.dumps(self._interface))[:16]
+        self.id = cache.key_of(code.source, json.dumps(self._interface))[:16]
         self.draws = runtime_ext.KERNELS / "random.cpp" in self._kernel_files
         self.level = machine.usual_level
         found = (match[1] or match[2] for text in texts for match in _XNNPACK_FUNCTION.finditer(text))
@@ -89,7 +89,7 @@ class Model:
             *self._executorch(),
             "-Wl,-Bsymbolic,-z,nodelete",
         ]
-        return toolchain.shared_library(self._source, linked=linked)
+        return toolchain.shared_library(self._source, linked=linked, needs=self._needs)
 
     def _executorch(self) -> list[str]:
         """How to link it. For another machine, empty libraries of the same names do as well."""

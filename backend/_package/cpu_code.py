@@ -35,11 +35,13 @@ class Builder:
 
     def add_code(self, flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
         """Returns the members of the manifest that locate it."""
-        machine, source = self.machine, print_program(program).source
+        machine, printed = self.machine, print_program(program)
         bundled = _xnnpack(machine) if _uses_xnnpack(program, machine.architecture) else {}
         with ThreadPoolExecutor(len(machine.levels) + 1) as pool:
             code = {
-                level: pool.submit(machine.package_toolchain(level).shared_library, source)
+                level: pool.submit(
+                    machine.package_toolchain(level).shared_library, printed.source, needs=printed.needs
+                )
                 for level in machine.levels
             }
             host = pool.submit(

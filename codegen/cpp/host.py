@@ -17,6 +17,7 @@ from latebind.codegen.loops import host, terms
 from latebind.codegen.loops.statements import Statement
 from latebind.codegen.loops.terms import Buffer, Local, Memory, Term
 from latebind.codegen.loops.text import PrintedProgram
+from latebind.codegen.needs import Needs
 from latebind.lowering import fallbacks, ir, scalar, sizes
 from latebind.lowering.expr import Const, Expr
 from latebind.lowering.sizes import Size, Symbol
@@ -27,6 +28,7 @@ from latebind.lowering.values import Storage, Value
 class CppProgram(PrintedProgram):
     # For each input: "-" if it goes unused, "d" if only its data is read, "l" if its layout is too.
     input_needs: str
+    needs: Needs
 
 
 def print_module(module: host.Module) -> CppProgram:
@@ -39,8 +41,10 @@ def print_module(module: host.Module) -> CppProgram:
         *writer.lines,
     ]
     functions, arity = list(writer.functions.values()), (len(writer.input_needs), writer.outputs)
-    source = source_file(writer.headers, functions, writer.weight_caches, lines, arity)
-    return CppProgram(source, module, writer.launched, writer.input_needs)
+    headers = tuple(f"latebind/{header}" for header in sorted(writer.headers))
+    source, parts = source_file(headers, functions, writer.weight_caches, lines, arity)
+    needs = Needs(headers, parts, writer.float64_routines)
+    return CppProgram(source, module, writer.launched, writer.input_needs, needs)
 
 
 def _input_need(param: Value | Symbol | None, inputs: host.Inputs) -> str:
@@ -59,6 +63,7 @@ class _HostWriter(CppWriter):
         self.functions: dict[KernelText, KernelFunction] = {}
         self.launched: dict[host.Launch, str] = {}
         self.weight_caches, self.input_needs, self.outputs = 0, "", 0
+        self.float64_routines = False
         self._routine_numbers: dict[Expr, Term] = {}
 
     # What routines are lent
@@ -79,6 +84,10 @@ class _HostWriter(CppWriter):
             return syntax.literal(constant.value, constant.dtype)
         term = terms.Extent(number) if sizes.is_size(number) else self._routine_numbers[expr]
         return self.term(term if dtype is None or dtype == term.dtype else terms.Cast(term, dtype))
+
+    def typed(self, function: str, value: Value) -> str:
+        self.float64_routines |= value.dtype == torch.float64
+        return f"{function}<{syntax.element_type(value.dtype)}>"
 
     def weight_cache(self, frozen: bool) -> str:
         self.weight_caches += frozen

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from latebind.codegen.cpp.kernels import KernelFunction
-from latebind.codegen.toolchain import parts_line
 
 # About a second of compiling. Each part costs a fifth of that more, for reading the headers.
 _LINES_PER_PART = 100
@@ -14,18 +13,18 @@ _LONG_HOST = 250
 
 
 def source_file(
-    headers: Collection[str],
+    headers: Sequence[str],
     kernels: Sequence[KernelFunction],
     weight_caches: int,
     host_lines: Sequence[str],
     arity: tuple[int, int],
-) -> str:
-    """`arity` is the number of inputs and of outputs."""
+) -> tuple[str, int]:
+    """The text, and how many parts it has. `arity` is the number of inputs and of outputs."""
     caches = f" WeightCache weights[{weight_caches}]; " if weight_caches else ""
-    host = [
-        f"struct Instance {{{caches}}};",
-        "",
-        *["LB_QUICK_TO_COMPILE"] * (len(host_lines) > _LONG_HOST),
+    host = [f"struct Instance {{{caches}}};", ""]
+    if len(host_lines) > _LONG_HOST:
+        host.append("LB_QUICK_TO_COMPILE")
+    host += [
         "void run(Instance& instance, lb_host* host, const lb_value* inputs, lb_value* outputs) {",
         *(f"  {line}" for line in host_lines),
         "}",
@@ -34,17 +33,17 @@ def source_file(
         'extern "C" __attribute__((visibility("default"))) const lb_program latebind_program =',
         f"    lb::program<lb::Instance, lb::run>({arity[0]}, {arity[1]});",
     ]
-    includes = [f'#include "latebind/{header}"' for header in sorted(headers)]
+    includes = [f'#include "{header}"' for header in headers]
     parts = _in_parts(kernels)
     if len(parts) == 1:
         lines = includes + _in_namespace(["namespace {"], [*parts[0], *host, ""]) + entry
-        return "\n".join(lines) + "\n"
+        return "\n".join(lines) + "\n", 1
     body = [*(f"{kernel.signature};" for kernel in kernels), ""]
     for number, part in enumerate(parts, 1):
         body += _only_in(number, part[:-1])
     opening = ["#if LB_PARTS > 1", "inline namespace shared_by_parts {", "#else", "namespace {", "#endif"]
-    lines = [parts_line(len(parts) + 1), *includes, *_in_namespace(opening, body + _only_in(0, host))]
-    return "\n".join(lines + _only_in(0, entry))
+    lines = [*includes, *_in_namespace(opening, body + _only_in(0, host))]
+    return "\n".join(lines + _only_in(0, entry)), len(parts) + 1
 
 
 def _in_parts(kernels: Sequence[KernelFunction]) -> list[list[str]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.codegen.cpp.routines.registry import Host, routine, typed
+from latebind.codegen.cpp.routines.registry import Host, routine
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -14,4 +14,4 @@ def attention(
     host: Host, op: ir.Call, q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causal: bool
 ) -> Any:
     views = [*map(host.view, (op.result, q, k, v)), "{}" if bias is None else host.view(bias)]
-    return typed("dense_attention", q), ["host", *views, host.number(scale), host.number(causal)]
+    return host.typed("dense_attention", q), ["host", *views, host.number(scale), host.number(causal)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp.routines.epilogue import epilogue_argument
-from latebind.codegen.cpp.routines.registry import Host, optional, routine, typed
+from latebind.codegen.cpp.routines.registry import Host, optional, routine
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -29,10 +29,10 @@ def convolution(
 ) -> Any:
     views = map(host.view, (op.result, images, weight))
     rest = optional(host, bias), _geometry(host, **how), host.weight_cache(frozen)
-    return typed("convolution", images), ["host", *views, *rest, *epilogue_argument(host, epilogue)]
+    return host.typed("convolution", images), ["host", *views, *rest, *epilogue_argument(host, epilogue)]
 
 
 @routine("convolution_gradient.h")
 def convolution_weight_gradient(host: Host, op: ir.Call, grad: Value, images: Value, **how: Any) -> Any:
     views = map(host.view, (op.result, grad, images))
-    return typed(op.routine, images), ["host", *views, _geometry(host, False, **how)]
+    return host.typed(op.routine, images), ["host", *views, _geometry(host, False, **how)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.codegen.cpp.routines.registry import ROUTINES, Host, Routine, typed
+from latebind.codegen.cpp.routines.registry import ROUTINES, Host, Routine
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -12,7 +12,7 @@ from latebind.lowering.values import Value
 def _fourier(host: Host, op: ir.Call, rows: Value, **how: Any) -> Any:
     signal = op.result if op.routine == "fft_real_inverse" else rows
     numbers = map(host.number, (*signal.shape[:2], *how.values()))
-    return typed(op.routine, rows), ["host", host.pointer(op.result), host.pointer(rows), *numbers]
+    return host.typed(op.routine, rows), ["host", host.pointer(op.result), host.pointer(rows), *numbers]
 
 
 for _name in ("fft_complex", "fft_real_forward", "fft_real_inverse"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.codegen.cpp.routines.registry import Host, routine, typed
+from latebind.codegen.cpp.routines.registry import Host, routine
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -12,7 +12,7 @@ from latebind.lowering.values import Value
 @routine("sort.h")
 def sort(host: Host, op: ir.Call, rows: Value, descending: bool) -> Any:
     how = map(host.number, (op.result.shape[1], descending))
-    return typed("sort", rows), ["host", host.view(rows), *how, *map(host.pointer, op.results)]
+    return host.typed("sort", rows), ["host", host.view(rows), *how, *map(host.pointer, op.results)]
 
 
 @routine("ranks.h")
@@ -23,12 +23,12 @@ def dense_ranks(host: Host, op: ir.Call, keys: Value) -> Any:
 @routine("search.h")
 def search(host: Host, op: ir.Call, edges: Value, needles: Value, right: bool) -> Any:
     views = map(host.view, (edges, needles))
-    return typed("search", edges), ["host", host.pointer(op.result), *views, host.number(right)]
+    return host.typed("search", edges), ["host", host.pointer(op.result), *views, host.number(right)]
 
 
 @routine("nms.h")
 def suppress(host: Host, op: ir.Call, boxes: Value, threshold: Any) -> Any:
-    return typed("suppress", boxes), [
+    return host.typed("suppress", boxes), [
         "host",
         host.view(boxes),
         host.number(threshold),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp.routines.epilogue import epilogue_argument
-from latebind.codegen.cpp.routines.registry import Host, optional, routine, typed
+from latebind.codegen.cpp.routines.registry import Host, optional, routine
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -16,7 +16,7 @@ def matmul(
 ) -> Any:
     views = map(host.view, (op.result, left, right))
     rest = optional(host, bias), host.weight_cache(frozen), *epilogue_argument(host, epilogue)
-    return typed("matmul", left), ["host", *views, *rest]
+    return host.typed("matmul", left), ["host", *views, *rest]
 
 
 @routine("segment_products.h")
@@ -24,10 +24,15 @@ def segment_matmul(
     host: Host, op: ir.Call, rows: Value, matrices: Value, offsets: Value, frozen: bool
 ) -> Any:
     views = map(host.view, (op.result, rows, matrices))
-    return typed("segment_matmul", rows), ["host", *views, host.pointer(offsets), host.weight_cache(frozen)]
+    return host.typed("segment_matmul", rows), [
+        "host",
+        *views,
+        host.pointer(offsets),
+        host.weight_cache(frozen),
+    ]
 
 
 @routine("segment_products.h")
 def segment_outer_sum(host: Host, op: ir.Call, left: Value, right: Value, offsets: Value) -> Any:
     views = map(host.view, (op.result, left, right))
-    return typed("segment_outer_sum", left), ["host", *views, host.pointer(offsets)]
+    return host.typed("segment_outer_sum", left), ["host", *views, host.pointer(offsets)]

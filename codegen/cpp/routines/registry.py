@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import torch
 
-from latebind.codegen.cpp import syntax
 from latebind.lowering.values import Value
 
 
@@ -22,6 +21,9 @@ class Host(Protocol):
 
     def number(self, number: Any, dtype: torch.dtype | None = None) -> str:
         """An expression among the call's arguments, a size or a Python number; as `dtype`, if given."""
+
+    def typed(self, function: str, value: Value) -> str:
+        """The instance of a kernel's template for the dtype of `value`, which the build then includes."""
 
     def weight_cache(self, frozen: bool) -> str:
         """A pointer to a new `WeightCache` of the instance, or null."""
@@ -39,10 +41,6 @@ ROUTINES: dict[str, Routine] = {}
 
 def routine(header: str) -> Callable[[Callable[..., Any]], None]:
     return lambda call: ROUTINES.update({call.__name__: Routine(header, call)})
-
-
-def typed(function: str, value: Value) -> str:
-    return f"{function}<{syntax.element_type(value.dtype)}>"
 
 
 def optional(host: Host, value: Value | None) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp import syntax
-from latebind.codegen.cpp.routines.registry import ROUTINES, Host, Routine, routine, typed
+from latebind.codegen.cpp.routines.registry import ROUTINES, Host, Routine, routine
 from latebind.lowering import ir
 from latebind.lowering.library.segments import BAD_OFFSETS
 from latebind.lowering.values import Value
@@ -29,7 +29,7 @@ def _attention(
     views = map(host.view, (*op.results, *tensors.values()))
     offsets = map(host.pointer, (q_offsets, kv_offsets))
     how = map(host.number, (q_offsets.numel - 1, scale, causal))
-    return typed(op.routine, op.result), ["host", *views, *offsets, *how]
+    return host.typed(op.routine, op.result), ["host", *views, *offsets, *how]
 
 
 ROUTINES["segment_attention"] = Routine("attention.h", _attention)

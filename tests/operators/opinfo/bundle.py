@@ -6,9 +6,11 @@ import re
 
 from latebind import _cpu, _pipeline, runtime_ext
 from latebind._aten_fallback import aten_fallback
+from latebind.codegen.needs import Needs
 from latebind.codegen.toolchain import Runtime, Toolchain
 
 _INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
+_ROUTINE_IN_F64 = re.compile(r"<f64>\(\s*host\b")
 _ENTRY = re.compile(r'extern "C".* latebind_program =')
 # Without forced inlining, the programs share each template's code.
 _QUICKLY = ("-O0", "-Dalways_inline=unused")
@@ -30,7 +32,10 @@ class Bundle:
         parts = [_renamed(source, f"program{number}") for source, number in self.numbers.items()]
         chooser = _CHOOSER.format(", ".join(f"entry_program{number}" for number in self.numbers.values()))
         toolchain = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
-        self.path = toolchain.shared_library("".join([*includes, *parts, chooser]), _QUICKLY)
+        source = "".join([*includes, *parts, chooser])
+        headers = tuple(line.split('"')[1] for line in includes)
+        needs = Needs(headers, float64_routines=bool(_ROUTINE_IN_F64.search(source)))
+        self.path = toolchain.shared_library(source, _QUICKLY, needs=needs)
         self.library, self.host = ctypes.CDLL(self.path), _cpu._host(toolchain)
 
     def run(self, program, code, arguments):
