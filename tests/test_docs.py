@@ -13,6 +13,7 @@ import latebind
 from latebind import _cli, _options, _triton
 from latebind._registration import compile_afresh
 from latebind.codegen import cpp, triton
+from latebind.codegen.dump import loop_ir_text
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.interpreter import interpret
 from latebind.lowering.passes import optimise
@@ -61,6 +62,7 @@ def stages_of(function, *args):
         program = lower_graph(graph)
         record("lowered", program)
         optimise(program, after=record)
+        stages["loops"] = loop_ir_text(program, "cpu")
         stages["cpp"] = cpp.print_program(program).source
         device = torch.device("cpu")
         stages["triton"] = triton.print_program(_triton.plan(graph, (), device), device).source
@@ -90,6 +92,13 @@ def test_the_architecture_shows_each_stage_as_it_is(tmp_path):
         page.write_text(current)
     assert count
     assert page.read_text() == current
+
+
+def test_the_loop_ir_page_quotes_goldens():
+    goldens = "".join(path.read_text() for path in (ROOT / "tests" / "codegen").glob("test_*_schedule.py"))
+    listings = re.findall(r"```text\n((?:kernel|host).*?)```", (DOCS / "loop-ir.md").read_text(), re.DOTALL)
+    assert listings
+    assert [listing for listing in listings if listing not in goldens] == []
 
 
 def test_the_architecture_names_every_pass():

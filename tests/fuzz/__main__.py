@@ -16,7 +16,7 @@ from pathlib import Path
 from fuzz.legs import LEGS, Outcome, run_batch
 from fuzz.python_programs import PythonProgram
 from fuzz.random_programs import Program
-from support import RUNS_IN_EAGER, verifying_every_pass
+from support import RUNS_IN_EAGER, verifying_every_pass, verifying_every_schedule
 
 # A seed's kind is the one at its remainder.
 _MIX = ("python", "tensors", "python", "gradients", "python")
@@ -35,7 +35,7 @@ def _work(programs, legs, pipe, folder):
     warnings.filterwarnings("error", RUNS_IN_EAGER)
     gc.freeze()
     gc.set_threshold(100_000)
-    with verifying_every_pass():
+    with verifying_every_pass(), verifying_every_schedule():
         for first in range(0, len(programs), _BATCH):
             for outcome in run_batch(programs[first : first + _BATCH], folder, legs, starting):
                 pipe.send(outcome)
