@@ -21,8 +21,7 @@ from latebind.lowering.errors import CompileError, SetupError
 
 # Integers wrap and floats are not contracted, so that results are eager's.
 _FLAGS = (
-    "-std=c++17 -O2 -fPIC -fwrapv -fno-math-errno -ffp-contract=off -fno-strict-aliasing"
-    " -fvisibility=hidden -w"
+    "-std=c++17 -O2 -fPIC -fwrapv -fno-math-errno -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden"
 )
 _INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 _OUT_OF_ROOM = {errno.ENOSPC: "No space left on device", errno.EDQUOT: "quota exceeded"}

@@ -10,6 +10,8 @@ from latebind.codegen.cpp.kernels import KernelFunction
 _LINES_PER_PART = 100
 # Optimising a longer host function takes seconds, and saves nanoseconds beside its kernels.
 _LONG_HOST = 250
+# Each loop and tensor gets its names whether or not anything reads them.
+_MAY_GO_UNUSED = ("parameter", "variable", "but-set-variable")
 
 
 def source_file(
@@ -33,16 +35,17 @@ def source_file(
         'extern "C" __attribute__((visibility("default"))) const lb_program latebind_program =',
         f"    lb::program<lb::Instance, lb::run>({arity[0]}, {arity[1]});",
     ]
-    includes = [f'#include "{header}"' for header in headers]
+    preamble = [f'#include "{header}"' for header in headers]
+    preamble += ["", *(f'#pragma GCC diagnostic ignored "-Wunused-{kind}"' for kind in _MAY_GO_UNUSED)]
     parts = _in_parts(kernels)
     if len(parts) == 1:
-        lines = includes + _in_namespace(["namespace {"], [*parts[0], *host, ""]) + entry
+        lines = preamble + _in_namespace(["namespace {"], [*parts[0], *host, ""]) + entry
         return "\n".join(lines) + "\n", 1
     body = [*(f"{kernel.signature};" for kernel in kernels), ""]
     for number, part in enumerate(parts, 1):
         body += _only_in(number, part[:-1])
     opening = ["#if LB_PARTS > 1", "inline namespace shared_by_parts {", "#else", "namespace {", "#endif"]
-    lines = [*includes, *_in_namespace(opening, body + _only_in(0, host))]
+    lines = [*preamble, *_in_namespace(opening, body + _only_in(0, host))]
     return "\n".join(lines + _only_in(0, entry)), len(parts) + 1
 
 

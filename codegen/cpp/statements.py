@@ -76,10 +76,12 @@ class CppWriter(Writer):
 
     def _call(self, call: Call) -> str:
         function, arguments = call.function, call.arguments
-        if function in INFIX:  # Not `&&` on bools, which would branch on data.
-            text = f" {INFIX[function]} ".join(map(self.tight, arguments))
-            is_promoted = function in ("and", "or", "xor") and call.dtype == torch.bool and not call.is_vector
-            return f"bool({text})" if is_promoted else text
+        if function in ("and", "or", "xor") and call.dtype == torch.bool and not call.is_vector:
+            # Not `&&`, which would branch on data. The `int` tells Clang that this is meant.
+            operands = [f"int({self.term(arguments[0])})", *map(self.tight, arguments[1:])]
+            return f"bool({f' {INFIX[function]} '.join(operands)})"
+        if function in INFIX:
+            return f" {INFIX[function]} ".join(map(self.tight, arguments))
         if function == "neg":
             return f"-{self.tight(arguments[0])}"
         if function == "not":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -68,11 +69,12 @@ def string(text: str) -> str:
     """A string literal that holds exactly `text`, whatever is in it."""
     escapes = {ord('"'): '\\"', ord("\\"): "\\\\", ord("\n"): "\\n"}
     encoded = text.encode(errors="replace")
-    return '"' + "".join(escapes.get(b) or (chr(b) if 32 <= b < 127 else f"\\{b:03o}") for b in encoded) + '"'
+    escaped = "".join(escapes.get(b) or (chr(b) if 32 <= b < 127 else f"\\{b:03o}") for b in encoded)
+    return '"' + re.sub(r"(?<=\?)\?", r"\\?", escaped) + '"'  # Two question marks could start a trigraph.
 
 
 def comment(text: str) -> str:
-    return "// " + "".join(c if " " <= c <= "~" and c != "\\" else "?" for c in text)
+    return "// " + "".join(c if " " <= c <= "~" and c != "\\" else "?" for c in text).replace("??/", "?? /")
 
 
 def located(message: str, location: Location | None) -> str:

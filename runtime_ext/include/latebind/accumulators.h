@@ -58,7 +58,10 @@ struct LongSum {
 template <class V>
 struct Product {
   V product = Lane<V>(1);
-  LB_INLINE void add(V x) { product = product * x; }
+  LB_INLINE void add(V x) {
+    if constexpr (kSame<V, bool>) product &= x;
+    else product = product * x;
+  }
   LB_INLINE void add(V x, AllLanes) { add(x); }
   LB_INLINE void add(V x, Mask lanes) { add(select(lanes, x, Lane<V>(1))); }
   LB_INLINE V total() const { return product; }

@@ -55,7 +55,7 @@ target_compile_definitions(
 # Integers wrap and floats are not contracted, so that results are PyTorch's. Even a debug build is optimised.
 target_compile_options(
   ${MODEL_NAME} PRIVATE -O2 -fwrapv -fno-fast-math -fno-math-errno -ffp-contract=off -fno-strict-aliasing
-                        -fexceptions -fno-rtti -w
+                        -fexceptions -fno-rtti
 )
 
 # The application names nothing in the library, so the linker has to be told to keep it.

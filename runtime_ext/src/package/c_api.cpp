@@ -120,7 +120,7 @@ lbp_tensor to_tensor(lb_host* host, lb_value value) {
   // A number is copied like a borrowed tensor. On these little-endian machines a bool is its first byte.
   if (value.rank < 0) value.rank = 0, value.data = &value.integer, value.owner = &caller;
   if (value.owner == &caller || !is_contiguous(value)) value = contiguous_copy(host, value);
-  lbp_tensor tensor{value.data, value.dtype, value.rank};
+  lbp_tensor tensor{value.data, value.dtype, value.rank, {}, nullptr};
   std::copy_n(value.sizes, value.rank, tensor.sizes);
   return tensor;
 }
@@ -158,7 +158,7 @@ struct lbp_package {
         inputs.back().sizes[dim] = input.extents[dim].is_static() ? input.extents[dim].offset : LBP_DYNAMIC;
     }
     for (const Output& output : signature.outputs) {
-      outputs.push_back({output.name.c_str(), output.dtype, int32_t(output.sizes.size())});
+      outputs.push_back({output.name.c_str(), output.dtype, int32_t(output.sizes.size()), {}, 0});
       std::copy(output.sizes.begin(), output.sizes.end(), outputs.back().sizes);
     }
     described = {int32_t(inputs.size()), int32_t(outputs.size()), inputs.data(), outputs.data(),

@@ -110,7 +110,7 @@ PyMethodDef methods[] = {
      "configure(dtypes, allocate, window, thread_count, libtorch, xnnpack)"},
     {"load", load, METH_VARARGS, "load(path, needs, constants, fallbacks) -> the program as a function"},
     {}};
-PyModuleDef module{PyModuleDef_HEAD_INIT, "latebind_host", nullptr, -1, methods};
+PyModuleDef module{PyModuleDef_HEAD_INIT, "latebind_host", nullptr, -1, methods, {}, {}, {}, {}};
 
 }  // namespace
 
