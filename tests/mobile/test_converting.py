@@ -19,7 +19,7 @@ def export(function, most=100):
 def room(function, most=100, capacity=None):
     flat = flatten_program(program := export(function, most))
     lowered = cpu_code.lower(flat)
-    signature = building.describe(program, flat, lowered, "cpu", container.Blobs())["signature"]
+    signature = building.describe(program, flat, lowered, "cpu", container.Blobs(), ())["signature"]
     (planned,) = memory.plan_outputs(signature, lowered, capacity)
     return planned["basis"], planned["sizes"]
 
