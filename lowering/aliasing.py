@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from latebind.lowering import complex_values, ir, positions, scalar, sizes, traced_sizes
 from latebind.lowering.expr import Load, Var, indices_of
+from latebind.lowering.importer import LAZY_INPUT, Importer, NodeRule, is_lazy_input
 from latebind.lowering.sizes import Size
 from latebind.lowering.torch_private import OpOverload
 from latebind.lowering.values import Value
-
-if TYPE_CHECKING:
-    from latebind.lowering.importer import Importer
 
 aten = torch.ops.aten
 
@@ -49,8 +47,10 @@ class Aliasing:
     def as_strided(self, node: fx.Node) -> None:
         """Unlike every other operator, `as_strided` sees the memory behind its argument."""
         importer, b = self.importer, self.b
-        importer.enter(node)
         source: Any = node.args[0]
+        if is_lazy_input(source):
+            importer.fall_back(node, LAZY_INPUT)
+            return
         base_node = self.view_chain(source)[0]
         shape, strides, *given = importer.fetch([*node.args[1:], node.kwargs.get("storage_offset")])
         start = self._storage_offset(source) if given[0] is None else given[0]
@@ -99,13 +99,11 @@ class Aliasing:
         base_start = self.importer.traced.size(base.meta["val"].storage_offset())
         view = self.as_view(base, views) if views else None
         definition = next((op for op in reversed(self.b.block.ops) if view in op.results), None)
-        return (
-            base_start + definition.start
-            if base_start is not None and isinstance(definition, ir.View)
-            else None
-        )
+        if base_start is None or not isinstance(definition, ir.View):
+            return None
+        return base_start + definition.start
 
-    def layout_question(self, node: fx.Node) -> None:
+    def layout_query(self, node: fx.Node) -> None:
         """Answers `stride` and `storage_offset` as eager would, however we lay the tensor out."""
         importer, traced = self.importer, node.meta["val"]
         source: Any = node.args[0]
@@ -116,6 +114,14 @@ class Aliasing:
             importer.fall_back(node, "it asks how a tensor lies in memory")
         else:
             importer.env[node] = importer.conform(answer, traced)
+
+
+# The operators whose result depends on where their argument lies in memory.
+LAYOUT_RULES: dict[Any, NodeRule] = {
+    aten.as_strided.default: lambda importer, node: Aliasing(importer).as_strided(node),
+    aten.sym_stride.int: lambda importer, node: Aliasing(importer).layout_query(node),
+    aten.sym_storage_offset.default: lambda importer, node: Aliasing(importer).layout_query(node),
+}
 
 
 def _is_view(node: fx.Node) -> bool:

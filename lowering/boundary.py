@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from latebind.lowering import complex_values, expr, ir, scalar, traced_sizes
-from latebind.lowering.aliasing import Aliasing
+from latebind.lowering.aliasing import LAYOUT_RULES, Aliasing
 from latebind.lowering.builder import Builder
 from latebind.lowering.errors import CompileError
 from latebind.lowering.expr import Expr
@@ -30,7 +30,9 @@ def lower_graph(
     missing_routines: Collection[str] = (),
 ) -> ir.Program:
     """The IR of a functional ATen graph, which may end by copying into its inputs."""
-    importer = Importer(frozenset(native_devices), bool(constant_inputs), Builder(missing_routines))
+    importer = Importer(
+        frozenset(native_devices), bool(constant_inputs), LAYOUT_RULES, Builder(missing_routines)
+    )
     return _Boundary(importer).lower(module, constant_inputs)
 
 

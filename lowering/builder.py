@@ -61,6 +61,33 @@ class Builder:
         finally:
             self.block, self._built = outer
 
+    def loop(
+        self,
+        condition: Expr,
+        initial: Sequence[ir.Operand],
+        params: Sequence[ir.Definition],
+        step: Callable[[], tuple[Sequence[ir.Operand], Expr]],
+    ) -> list[Any]:
+        """The last values of `params`, in a loop that starts them at `initial` if `condition` holds.
+
+        `step` builds the body. It returns their next values, and whether the loop goes on. The tensors
+        that are handed over must be copies, since the loop consumes them.
+        """
+        with self.region(params) as body:
+            following, again = step()
+            self.add(ir.Yield([], [*following, again]))
+        final = {param: self.symbol(param.lower) for param in params if isinstance(param, Symbol)}
+
+        def result_for(param: ir.Definition) -> ir.Definition:
+            if isinstance(param, Symbol):
+                return final[param]
+            shape = tuple(final.get(extent, extent) for extent in param.shape)
+            return Value(param.dtype, shape, param.device, dense_strides(shape))
+
+        return self.add(
+            ir.Loop([result_for(param) for param in params], condition, list(initial), body)
+        ).results
+
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """Undoes what was built inside if it raises."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch
 from torch import fx
 
 from latebind.lowering import complex_values, dtypes, fallbacks, ir, sizes
-from latebind.lowering.aliasing import Aliasing
 from latebind.lowering.builder import Builder
 from latebind.lowering.errors import Location, Unsupported
 from latebind.lowering.registry import COMPLEX_RULES, RULES, Rule
@@ -22,8 +21,11 @@ from latebind.lowering.torch_private import HigherOrderOperator, OpOverload, sch
 from latebind.lowering.traced_sizes import TracedSizes
 from latebind.lowering.values import Value, dense_strides
 
-aten = torch.ops.aten
 Environment = ChainMap[fx.Node, Any]
+# Lowers a node from the graph around it, where an ordinary rule sees only its arguments.
+NodeRule = Callable[["Importer", fx.Node], None]
+
+LAZY_INPUT = "it has a lazily conjugated or negated input"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Subgraph:
 class Importer:
     native_devices: frozenset[str]
     freezes: bool  # whether weights are constants, so that the graph's own tensors may be packed too
+    node_rules: Mapping[Any, NodeRule]
     b: Builder = field(default_factory=Builder)
     traced: TracedSizes = field(default_factory=TracedSizes)
     env: Environment = field(default_factory=ChainMap)
@@ -55,7 +58,8 @@ class Importer:
     recomputed: ChainMap[Symbol, Symbol] = field(default_factory=ChainMap)
 
     def inline(self, module: fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
-        outer = self.env, self.traced.known, self.recomputed, self.b.location, self.b.device, self.b.traced
+        outer_names = self.env, self.traced.known, self.recomputed
+        outer_operator = self.b.location, self.b.device, self.b.traced
         self.env, self.recomputed = self.env.new_child(), self.recomputed.new_child()
         self.traced.known = self.traced.known.new_child()
         try:
@@ -67,19 +71,17 @@ class Importer:
                     self.run(node)
             return list(ir.leaves(self.fetch(module.graph.output_node().args[0])))
         finally:
-            self.env, self.traced.known, self.recomputed, self.b.location, self.b.device, self.b.traced = (
-                outer
-            )
+            self.env, self.traced.known, self.recomputed = outer_names
+            self.b.location, self.b.device, self.b.traced = outer_operator
 
     def run(self, node: fx.Node) -> None:
         if node.op == "get_attr":
             self.env[node] = self._attribute(node)
             return
         self.enter(node)
-        if node.target is aten.as_strided.default and not is_lazy_input(node.args[0]):
-            return Aliasing(self).as_strided(node)
-        if node.target in (aten.sym_stride.int, aten.sym_storage_offset.default):
-            return Aliasing(self).layout_question(node)
+        if node.target in self.node_rules:
+            self.node_rules[node.target](self, node)
+            return
         args, kwargs = self.fetch(node.args), self.fetch(node.kwargs)
         if node.target is operator.getitem:
             self.env[node] = args[0][args[1]]
@@ -99,9 +101,7 @@ class Importer:
         b = self.b
         b.location = Location.from_stack_trace(node.meta.get("stack_trace")) or b.location
         b.traced = node.meta.get("val")
-        tensors = [leaf for leaf in ir.leaves(b.traced) if isinstance(leaf, torch.Tensor)] or _traced_inputs(
-            node
-        )
+        tensors = _traced_results(node) or _traced_inputs(node)
         b.device = tensors[0].device if tensors else b.device
 
     def fall_back(self, node: fx.Node, reason: str) -> None:
@@ -134,7 +134,7 @@ class Importer:
             if not (self.is_native(tensor, rule.any_dtype) or self.is_complex(tensor)):
                 raise Unsupported(f"it has a {dtypes.name(tensor.dtype)} tensor on {tensor.device.type}")
         if any(map(is_lazy_input, node.all_input_nodes)):
-            raise Unsupported("it has a lazily conjugated or negated input")
+            raise Unsupported(LAZY_INPUT)
         if isinstance(node.target, OpOverload):
             return rule.lower(self.b, *_in_schema_order(node.target, args, kwargs))
         return rule.lower(self.b, *args, **kwargs)
@@ -232,8 +232,11 @@ def _has_complex(node: fx.Node) -> bool:
 
 
 def _traced_tensors(node: fx.Node) -> list[torch.Tensor]:
-    results = (leaf for leaf in ir.leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor))
-    return [*_traced_inputs(node), *results]
+    return [*_traced_inputs(node), *_traced_results(node)]
+
+
+def _traced_results(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in ir.leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
 
 
 def is_lazy_input(node: Any) -> bool:

@@ -32,6 +32,7 @@ from latebind.lowering.expr import (
     walk,
 )
 from latebind.lowering.functions import FUNCTIONS
+from latebind.lowering.nodes import CONSTRUCTORS
 from latebind.lowering.sizes import Size, SizeLike
 from latebind.lowering.torch_private import outside_tracing
 from latebind.lowering.values import Value
@@ -338,3 +339,6 @@ def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
         return bind(expr.combine, var, visit(expr.start), visit(expr.stop), only, body)
 
     return visit(root)
+
+
+CONSTRUCTORS.update(apply=apply, load=load)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 
 from latebind.lowering import sizes
+from latebind.lowering.nodes import CONSTRUCTORS, Expr, ExprLike
 from latebind.lowering.sizes import Size
-
-if TYPE_CHECKING:
-    from latebind.lowering.expr import Expr, ExprLike
 
 CPU = torch.device("cpu")
 
@@ -50,9 +47,7 @@ class Value:
 
     def __getitem__(self, indices: ExprLike | Sequence[ExprLike]) -> Expr:
         """The element at indices that are in range."""
-        from latebind.lowering import scalar  # which is built on this module
-
-        return scalar.load(self, indices if isinstance(indices, Sequence) else [indices])
+        return CONSTRUCTORS["load"](self, indices if isinstance(indices, Sequence) else [indices])
 
 
 @dataclass(eq=False)
@@ -86,9 +81,10 @@ def dense_order(shape: Sequence[Size], strides: Sequence[Size]) -> tuple[int, ..
     while remaining:
         fitting = [dim for dim in remaining if strides[dim] == step]
         units = [dim for dim in remaining if shape[dim] == 1]
-        dim = next(iter([dim for dim in fitting if dim in units] or fitting or units), None)
-        if dim is None:
+        candidates = [dim for dim in fitting if dim in units] or fitting or units
+        if not candidates:
             return None
+        dim = candidates[0]
         remaining.remove(dim)
         order.insert(0, dim)
         step = sizes.size(step * shape[dim])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import fx
 
 from latebind.lowering import ir, scalar, sizes
 from latebind.lowering.builder import Builder
@@ -13,9 +14,21 @@ from latebind.lowering.expr import Const, Expr
 from latebind.lowering.registry import lowers
 from latebind.lowering.rules.numbers import item
 from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.values import Value, dense_strides
 
-Subgraph = Callable[[Sequence[Any]], list[Any]]
+
+class Subgraph(Protocol):
+    """A branch or a loop body. Calling it lowers it into the block being built."""
+
+    @property
+    def module(self) -> fx.GraphModule: ...
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]: ...
+
+
+def stored_condition(b: Builder, condition: Any) -> Expr:
+    """A loop's test, read from a tensor of its own, since the loop consumes those that it is handed."""
+    return b.copy(b.full((), torch.bool, condition))[()]
 
 
 def _truth(b: Builder, condition: Any) -> Expr:
@@ -71,16 +84,13 @@ def cond(
 def while_loop(
     b: Builder, more: Subgraph, step: Subgraph, carried: Sequence[Any], fixed: Sequence[Any]
 ) -> list[Any]:
-    def like_carried() -> list[Any]:
-        return [
-            Value(x.dtype, x.shape, x.device, b.value(x.shape, x.dtype).strides)
-            if isinstance(x, Value)
-            else b.symbol(lower=None)
-            for x in carried
-        ]
-
     def goes_on(state: Sequence[Any]) -> Expr:
-        return _truth(b, more([*state, *fixed])[0])
+        return stored_condition(b, _truth(b, more([*state, *fixed])[0]))
+
+    def param_for(x: Any) -> ir.Definition:
+        if isinstance(x, Value):
+            return Value(x.dtype, x.shape, x.device, dense_strides(x.shape))
+        return b.symbol(lower=None)
 
     def next_state(old: Any, new: Any) -> Any:
         if not isinstance(old, Value):
@@ -89,14 +99,15 @@ def while_loop(
             b.check_equal(before, after, "a tensor that a loop carries changed from size {} to {}")
         return b.map(old.shape, old.dtype, lambda i: new[i])
 
-    # The first test reads copies, since the loop consumes the tensors that it starts from.
-    first_test = b.copy(b.full((), torch.bool, goes_on(carried)))[()]
-    initial, params = [_owned(b, x) for x in carried], like_carried()
-    with b.region(params) as body:
-        state = [next_state(*pair) for pair in zip(params, step([*params, *fixed]), strict=True)]
-        again = b.copy(b.full((), torch.bool, goes_on(state)))[()]
-        b.add(ir.Yield([], [*(_owned(b, x) for x in state), again]))
-    return b.add(ir.Loop(like_carried(), first_test, initial, body)).results
+    first_test = goes_on(carried)
+    initial, params = [_owned(b, x) for x in carried], [param_for(x) for x in carried]
+
+    def iteration() -> tuple[list[ir.Operand], Expr]:
+        state = [next_state(old, new) for old, new in zip(params, step([*params, *fixed]), strict=True)]
+        again = goes_on(state)
+        return [_owned(b, x) for x in state], again
+
+    return b.loop(first_test, initial, params, iteration)
 
 
 def counted_loop(
@@ -104,9 +115,11 @@ def counted_loop(
 ) -> list[Value]:
     """The tensors after `step(n, tensors)` for each `n` in [0, count). Their shapes do not change."""
     counter, carried = b.symbol(upper=count - 1), [b.value(x.shape, x.dtype) for x in initial]
-    start = [scalar.lift(0), *(_owned(b, x) for x in initial)]
-    with b.region([counter, *carried]) as body:
+
+    def iteration() -> tuple[list[ir.Operand], Expr]:
         following = scalar.lift(counter + 1)
-        b.add(ir.Yield([], [following, *(_owned(b, x) for x in step(counter, carried)), following < count]))
-    results = [b.symbol(), *(b.value(x.shape, x.dtype) for x in initial)]
-    return b.add(ir.Loop(results, scalar.lift(count) > 0, start, body)).results[1:]
+        return [following, *(_owned(b, x) for x in step(counter, carried))], following < count
+
+    start = [scalar.lift(0), *(_owned(b, x) for x in initial)]
+    _, *results = b.loop(scalar.lift(count) > 0, start, [counter, *carried], iteration)
+    return results

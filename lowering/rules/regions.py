@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-import torch
+from collections.abc import Sequence
+from typing import Any
 
 from latebind.lowering import ir, scalar
 from latebind.lowering.builder import Builder
+from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.control import cond
+from latebind.lowering.rules.control import Subgraph, cond, stored_condition
 from latebind.lowering.rules.numbers import assert_scalar
 from latebind.lowering.sizes import Size
 from latebind.lowering.torch_private import formula
 from latebind.lowering.values import Value, dense_strides
-
-if TYPE_CHECKING:
-    from latebind.lowering.importer import Subgraph
-
 
 lowers("latebind::require")(assert_scalar)
 
@@ -33,37 +29,32 @@ def loop(b: Builder, condition: Any, body: Subgraph, count: int, *operands: Any)
     initial, fixed = operands[:count], operands[count:]
     changing = _changing_extents(body, b.traced)
 
-    def definitions() -> tuple[list[Any], list[Value]]:
-        symbols = [b.symbol() for _ in changing]
-        by_place = {
-            place: symbol for symbol, places in zip(symbols, changing, strict=True) for place in places
-        }
-        tensors = []
-        for n, x in enumerate(initial):
-            shape = tuple(by_place.get((n, dim), extent) for dim, extent in enumerate(x.shape))
-            tensors.append(Value(x.dtype, shape, x.device, dense_strides(shape)))
-        return symbols, tensors
+    def shapes_with(extents: Sequence[Size]) -> list[list[Size]]:
+        """The carried tensors' shapes, given the extent of each group that changes."""
+        shapes = [list(x.shape) for x in initial]
+        for extent, places in zip(extents, changing, strict=True):
+            for tensor, dim in places:
+                shapes[tensor][dim] = extent
+        return shapes
 
-    def handed_on(tensors: Any) -> list[Any]:
-        extents = [tensors[places[0][0]].shape[places[0][1]] for places in changing]
-        by_place = {
-            place: extent for extent, places in zip(extents, changing, strict=True) for place in places
-        }
-        copies = [
-            b.copy(_resized(b, x, [by_place.get((n, dim), extent) for dim, extent in enumerate(first.shape)]))
-            for n, (x, first) in enumerate(zip(tensors, initial, strict=True))
-        ]
-        return [*map(scalar.lift, extents), *copies]
+    def handed_on(tensors: Sequence[Value]) -> list[ir.Operand]:
+        extents = [tensors[tensor].shape[dim] for (tensor, dim), *_ in changing]
+        pairs = zip(tensors, shapes_with(extents), strict=True)
+        return [*map(scalar.lift, extents), *(b.copy(_resized(b, x, shape)) for x, shape in pairs)]
 
-    first_test = b.copy(b.full((), torch.bool, condition))[()]
-    start, (symbols, params) = handed_on(initial), definitions()
-    with b.region([*symbols, *params]) as block:
+    first_test, start = stored_condition(b, condition), handed_on(initial)
+    symbols = [b.symbol() for _ in changing]
+    params = [
+        Value(x.dtype, tuple(shape), x.device, dense_strides(shape))
+        for x, shape in zip(initial, shapes_with(symbols), strict=True)
+    ]
+
+    def iteration() -> tuple[list[ir.Operand], Expr]:
         *following, again = body([*params, *fixed])
         test = b.copy(again)[()]
-        b.add(ir.Yield([], [*handed_on(following), test]))
-    symbols, results = definitions()
-    b.add(ir.Loop([*symbols, *results], first_test, start, block))
-    return results
+        return handed_on(following), test
+
+    return b.loop(first_test, start, [*symbols, *params], iteration)[len(symbols) :]
 
 
 def _changing_extents(body: Subgraph, results: Any) -> list[list[tuple[int, int]]]:
