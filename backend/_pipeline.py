@@ -20,8 +20,9 @@ from latebind.lowering import fallbacks, ir
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError, Location, SetupError
 from latebind.lowering.expr import Expr
-from latebind.lowering.passes import optimise
+from latebind.lowering.passes import Observer, optimise
 from latebind.lowering.registry import native_operators
+from latebind.lowering.targets import CPP, Target
 from latebind.lowering.values import CPU, Value
 from latebind.lowering.verifier import verify
 
@@ -58,7 +59,7 @@ def compile_aten_graph(
     gpu = first_gpu(graph)
     if options.target == "triton" or (options.target is None and gpu is not None):
         return _compile_for_triton(graph, options, constant_inputs, gpu or CPU)
-    program = plan_for_cpu(graph, constant_inputs)
+    program = plan(graph, constant_inputs)
     if options.fallback == "error":
         _refuse_fallbacks(program)
     code = print_program(program)
@@ -92,9 +93,18 @@ def _compile_dense_part(
 
 
 @_progress.stage("optimising")
-def plan_for_cpu(graph: GraphModule, constant_inputs: Collection[int]) -> ir.Program:
-    program = lower_graph(graph, constant_inputs)
-    optimise(program)
+def plan(
+    graph: GraphModule,
+    constant_inputs: Collection[int],
+    target: Target = CPP,
+    observer: Observer | None = None,
+    without: Collection[str] = (),
+) -> ir.Program:
+    """The optimised IR. `observer` sees it as "lowered" and after each pass, less those in `without`."""
+    program = lower_graph(graph, constant_inputs, ("cpu", target.device.type), target.missing_routines)
+    if observer is not None:
+        observer("lowered", program)
+    optimise(program, target, observer, without)
     verify(program)
     return program
 
@@ -114,7 +124,7 @@ def _compile_for_triton(
     from latebind import _triton
 
     _triton.check_can_run(device)
-    program = _triton.plan(graph, constant_inputs, device)
+    program = plan(graph, constant_inputs, _triton.target_for(device))
     if options.fallback == "error":
         _refuse_fallbacks(program)
     code, loaded = _triton.build(program, device, replays=options.mode in ("reduce-overhead", "max-autotune"))

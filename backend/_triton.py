@@ -6,26 +6,22 @@ import contextlib
 import functools
 import linecache
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch.fx import GraphModule
 
 from latebind._aten_fallback import aten_fallback
 from latebind._torch_private.reinterpretation import reinterpret_tensor
 from latebind.codegen import cache
 from latebind.codegen.triton import TritonProgram, print_program
 from latebind.lowering import ir
-from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import SetupError
 from latebind.lowering.library.random_numbers import DRAWS
-from latebind.lowering.passes import Tuning, optimise
-from latebind.lowering.passes.devices import move_to_readers
-from latebind.lowering.verifier import verify
+from latebind.lowering.targets import Target
 from latebind.runtime_ext.gpu import queues
 from latebind.runtime_ext.gpu.call import Call, Setting
 from latebind.runtime_ext.gpu.kernel import Kernel
@@ -46,14 +42,10 @@ def check_can_run(device: torch.device) -> None:
         )
 
 
-def plan(graph: GraphModule, constant_inputs: Collection[int], device: torch.device) -> ir.Program:
-    program = lower_graph(graph, constant_inputs, ("cpu", device.type), _MISSING_ROUTINES)
-    move_to_readers(program, device)
+def target_for(device: torch.device) -> Target:
     # Dynamo guards on this setting, so a change compiles again.
     deterministic = torch.are_deterministic_algorithms_enabled()
-    optimise(program, Tuning(mask_scatters=True, is_device=True, deterministic=deterministic))
-    verify(program)
-    return program
+    return Target(device, is_gpu=True, deterministic=deterministic, missing_routines=_MISSING_ROUTINES)
 
 
 def build(program: ir.Program, device: torch.device, replays: bool) -> tuple[TritonProgram, LoadedProgram]:

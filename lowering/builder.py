@@ -10,7 +10,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 
-from latebind.lowering import dtypes, expr, ir, positions, scalar, sizes
+from latebind.lowering import bounds, dtypes, expr, ir, positions, scalar, sizes
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import TRUE, Const, Expr, ExprLike, Failure, Load, Var, indices_of, vars_of
 from latebind.lowering.sizes import Size, SizeLike, Symbol
@@ -121,14 +121,14 @@ class Builder:
         known = positions.as_size(number)
         if known is not None and (lower is None or sizes.at_most(lower, known)):
             return known
-        low, high = positions.bounds(number)
+        low, high = bounds.of(number)
         is_size = lower is not None
         if lower is None and low is not None and sizes.is_nonnegative(low):
             lower = 0
 
         def build() -> Size:
             symbol = self.symbol(lower, high if upper is None else upper)
-            symbol.magnitude = None if is_size else positions.magnitude(number)
+            symbol.magnitude = None if is_size else bounds.magnitude(number)
             return self.add(ir.Define([symbol], number)).results[0]
 
         return self.once(("define", number, lower), build)

@@ -392,6 +392,12 @@ def input_symbols(program: Program) -> dict[Symbol, Place]:
     return {symbol: place for symbol, place in _places(params).items() if symbol not in params}
 
 
+def defined_symbols(program: Program) -> list[Symbol]:
+    params = (param for block in all_blocks(program.body) for param in block.params)
+    results = (result for op in all_ops(program.body) for result in op.results)
+    return [each for each in (*input_symbols(program), *params, *results) if isinstance(each, Symbol)]
+
+
 def fallback_symbols(op: Fallback) -> dict[Symbol, Place]:
     """Where the symbols that a fallback defines are read."""
     return {symbol: place for symbol, place in _places(op.tensors).items() if symbol in op.results}

@@ -1,4 +1,4 @@
-"""Arithmetic on positions: affine sums, division by sizes, and proven ranges.
+"""Arithmetic on positions: affine sums, and division by sizes.
 
 Reshapes turn into divisions, and strides turn these back into sums. The rules here undo the one
 with the other, so that most loads end up affine in their loop variables.
@@ -11,11 +11,13 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from latebind.lowering import dtypes, sizes
-from latebind.lowering.expr import ORIGIN, Affine, Apply, Const, Convert, Division, Expr, Index, Load, Var
+from latebind.lowering.bounds import is_nonnegative, within
+from latebind.lowering.bounds import of as _bounds_of
+from latebind.lowering.expr import ORIGIN, Affine, Apply, Const, Division, Expr, Var
 from latebind.lowering.sizes import Size, SizeLike
 
 Terms = dict[Expr, Size]
-Bounds = tuple[Size | None, Size | None]
+bounds = _bounds_of  # for codegen
 
 
 def from_size(size: SizeLike) -> Expr:
@@ -43,11 +45,8 @@ def affine(parts: Iterable[tuple[Expr, SizeLike]], constant: SizeLike = 0) -> Ex
     for part, scale in parts:
         inner, offset = split(part)
         if not inner and _product_may_wrap(offset, scale):  # As a size, it would be taken for exact.
-            inner, offset, scale = (
-                {Apply("mul", (part, from_size(scale)), torch.int64): sizes.ONE},
-                sizes.ZERO,
-                1,
-            )
+            product = Apply("mul", (part, from_size(scale)), torch.int64)
+            inner, offset, scale = {product: sizes.ONE}, sizes.ZERO, 1
         constant = constant + offset * scale
         for atom, coefficient in inner.items():
             terms[atom] = terms.get(atom, sizes.ZERO) + sizes.size(coefficient * scale)
@@ -59,10 +58,12 @@ def affine(parts: Iterable[tuple[Expr, SizeLike]], constant: SizeLike = 0) -> Ex
         return Const(int(total), torch.int64)
     if total == 0 and list(terms.values()) == [1]:
         return next(iter(terms))
-    ordered = sorted(
-        terms.items(), key=lambda term: (0, term[0].level) if isinstance(term[0], Var) else (1, 0)
-    )
-    return Affine(tuple(ordered), total)
+    return Affine(tuple(sorted(terms.items(), key=_variables_first)), total)
+
+
+def _variables_first(term: tuple[Expr, Size]) -> tuple[int, int]:
+    atom, _ = term
+    return (0, atom.level) if isinstance(atom, Var) else (1, 0)
 
 
 def _product_may_wrap(first: Size, second: SizeLike) -> bool:
@@ -133,9 +134,8 @@ def _separate(position: Expr, divisor: Size) -> tuple[Expr, Expr]:
     ratios = {atom: sizes.exact_quotient(coefficient, divisor) for atom, coefficient in terms.items()}
     shift = sizes.exact_quotient(constant, divisor)
     if shift is None:
-        shift = (
-            sizes.floor_div(constant, divisor) if constant.is_Integer and divisor.is_Integer else sizes.ZERO
-        )
+        are_numbers = constant.is_Integer and divisor.is_Integer
+        shift = sizes.floor_div(constant, divisor) if are_numbers else sizes.ZERO
     whole = affine([(atom, ratio) for atom, ratio in ratios.items() if ratio is not None], shift)
     rest = affine([(atom, terms[atom]) for atom in terms if ratios[atom] is None], constant - shift * divisor)
     return whole, rest
@@ -155,83 +155,6 @@ def unravel(position: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:
         position, index = _divide(position, shape[dim])
         indices.insert(0, index)
     return ()
-
-
-def is_nonnegative(position: Expr) -> bool:
-    low = bounds(position)[0]
-    return low is not None and sizes.is_nonnegative(low)
-
-
-def within(position: Expr, size: Size) -> bool:
-    """Whether `0 <= position < size` is proven."""
-    high = bounds(position)[1]
-    return high is not None and is_nonnegative(position) and sizes.at_most(high + 1, size)
-
-
-def magnitude(expr: Expr) -> int:
-    """A bound on the absolute value of an int64 expression."""
-    low, high = bounds(expr)
-    if low is not None and high is not None:
-        return min(max(sizes.magnitude(low), sizes.magnitude(high)), sizes.INT64_LIMIT)
-    match expr:
-        case Convert(operand) if operand.dtype in (torch.bool, torch.int32):
-            return 1 if operand.dtype == torch.bool else 1 << 31
-        case Apply("where", (_, first, second)):
-            return max(magnitude(first), magnitude(second))
-        case Apply("remainder", (_, divisor)):
-            return magnitude(divisor)
-        case Load(value) if value.largest is not None:
-            return sizes.magnitude(value.largest)
-    return sizes.INT64_LIMIT
-
-
-def bounds(expr: Expr) -> Bounds:
-    """The least and greatest value of an integer expression, where they are known."""
-    if "bounds" not in expr.__dict__:  # Nodes are immutable, so the answer can stay with the node.
-        expr.__dict__["bounds"] = _bounds(expr)
-    return expr.__dict__["bounds"]
-
-
-def _bounds(expr: Expr) -> Bounds:
-    match expr:
-        case Const(value):
-            return sizes.size(int(value)), sizes.size(int(value))
-        case Var(_, size) | Index(_, size) | Division(_, size, True):
-            return sizes.ZERO, size - 1
-        case Division(position, divisor):
-            high = bounds(position)[1]
-            return sizes.ZERO, None if high is None else sizes.floor_div(high, divisor)
-        case Load(value) if value.limit is not None:
-            return sizes.ZERO, value.limit - 1
-        case Apply("minimum" | "maximum" as function, (first, second)):
-            choose = getattr(sizes, function)
-
-            def combine(a: Size | None, b: Size | None, either_suffices: bool) -> Size | None:
-                if a is None or b is None:
-                    return (b if a is None else a) if either_suffices else None
-                return choose(a, b)
-
-            lows, highs = zip(bounds(first), bounds(second), strict=True)
-            return combine(*lows, function == "maximum"), combine(*highs, function == "minimum")
-        case Affine(terms, constant):
-            return _affine_bounds(terms, constant)
-    return None, None
-
-
-def _affine_bounds(terms: Sequence[tuple[Expr, Size]], constant: Size) -> Bounds:
-    low, high = constant, constant
-    for atom, scale in terms:
-        ends = bounds(atom)
-        if not sizes.is_nonnegative(scale):
-            ends = (ends[1], ends[0]) if sizes.is_nonnegative(-scale) else (None, None)
-        # An atom that is unbounded on either side may make the sum wrap around.
-        if ends[0] is None or ends[1] is None:
-            return None, None
-        low, high = low + ends[0] * scale, high + ends[1] * scale
-    ends = sizes.size(low), sizes.size(high)
-    # Python's arithmetic on sizes is checked where it is done. That on elements wraps.
-    may_wrap = bool(terms) and max(map(sizes.magnitude, ends)) >= sizes.INT64_LIMIT
-    return (None, None) if may_wrap else ends
 
 
 def stride_along(position: Expr, var: Var) -> Size | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from latebind.lowering import dtypes, positions, sizes
+from latebind.lowering import bounds, dtypes, positions, sizes
 from latebind.lowering.dtypes import Number
 from latebind.lowering.expr import (
     FALSE,
@@ -129,7 +129,7 @@ def _on_positions(function: str, arguments: Sequence[Expr]) -> Expr | None:
     if function == "mul" and (first is not None or second is not None):
         return positions.affine([(b, first) if first is not None else (a, second)])
     if function in ("floor_div", "trunc_div", "remainder", "fmod"):
-        if second is not None and sizes.at_most(1, second) and positions.is_nonnegative(a):
+        if second is not None and sizes.at_most(1, second) and bounds.is_nonnegative(a):
             return (positions.quotient if function.endswith("div") else positions.remainder)(a, second)
         return None
     if function in ("minimum", "maximum") and first is not None and second is not None:
@@ -150,7 +150,7 @@ def _on_positions(function: str, arguments: Sequence[Expr]) -> Expr | None:
 
 
 def _precedes(a: Expr, b: Expr, gap: int) -> bool:
-    high, low = positions.bounds(a)[1], positions.bounds(b)[0]
+    high, low = bounds.of(a).high, bounds.of(b).low
     return high is not None and low is not None and sizes.at_most(high + gap, low)
 
 
@@ -222,9 +222,9 @@ def element(body: Expr, shape: Sequence[Size], indices: Sequence[Expr]) -> Expr:
 
 def checked_index(position: Expr, size: Size, wrap_negative: bool, failure: Failure) -> Expr:
     position = cast(position, torch.int64)
-    if positions.within(position, size):
+    if bounds.within(position, size):
         return position
-    return Index(position, size, wrap_negative and not positions.is_nonnegative(position), failure)
+    return Index(position, size, wrap_negative and not bounds.is_nonnegative(position), failure)
 
 
 def require(condition: Expr, operand: Expr, failure: Failure) -> Expr:

@@ -19,6 +19,15 @@ class InvalidProgram(AssertionError):
 
 def verify(program: ir.Program) -> None:
     _verify_block(program.body, set(ir.input_symbols(program)), set())
+    _verify_bounds(program)
+
+
+def _verify_bounds(program: ir.Program) -> None:
+    defined = set(ir.defined_symbols(program))
+    for symbol in defined:
+        if symbol.upper is not None and (missing := symbol.upper.free_symbols - defined):
+            names = sorted(each.name for each in missing)
+            raise InvalidProgram(f"the bound of {symbol.name} names {names}, which is not defined")
 
 
 def _require(holds: Any, op: ir.Op, problem: str) -> None:
@@ -89,14 +98,12 @@ def _verify_kind(op: ir.Op) -> None:
         case ir.Call():
             _require(op.routine in ROUTINES, op, f"calls the unknown routine {op.routine}")
         case ir.If() | ir.Loop():
-            handed = (
-                [op.initial, op.body.params, op.body.yielded[:-1]]
-                if isinstance(op, ir.Loop)
-                else [b.yielded for b in op.blocks]
-            )
+            if isinstance(op, ir.Loop):
+                handed = [op.initial, op.body.params, op.body.yielded[:-1]]
+            else:
+                handed = [block.yielded for block in op.blocks]
+            expected = [_kind(result) for result in op.results]
             for items in handed:
                 _require(
-                    [*map(_kind, items)] == [*map(_kind, op.results)],
-                    op,
-                    "is handed values unlike its results",
+                    [_kind(item) for item in items] == expected, op, "is handed values unlike its results"
                 )

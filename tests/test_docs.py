@@ -11,6 +11,7 @@ import torch
 
 import latebind
 from latebind import _cli, _options, _triton
+from latebind._pipeline import plan
 from latebind._registration import compile_afresh
 from latebind.codegen import cpp, triton
 from latebind.codegen.dump import loop_ir_text
@@ -65,7 +66,7 @@ def stages_of(function, *args):
         stages["loops"] = loop_ir_text(program, "cpu")
         stages["cpp"] = cpp.print_program(program).source
         device = torch.device("cpu")
-        stages["triton"] = triton.print_program(_triton.plan(graph, (), device), device).source
+        stages["triton"] = triton.print_program(plan(graph, (), _triton.target_for(device)), device).source
 
         def call(arguments):
             return interpret(program, arguments)

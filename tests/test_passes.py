@@ -7,19 +7,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from int8.layers import Layer, rounded
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import latebind
 from latebind._export.flatten import UserInput, flatten_program
-from latebind.lowering import passes
-from latebind.lowering.boundary import lower_graph
+from latebind._pipeline import plan
+from latebind.lowering import ir, passes
 from latebind.lowering.interpreter import interpret
 from latebind.lowering.printer import program_text
+from latebind.lowering.targets import CPP, Target
 from support import assert_agrees
 
-TARGETS = {
-    "cpu": (passes.cpu_passes, passes.Tuning()),
-    "device": (passes.device_passes, passes.Tuning(mask_scatters=True, is_device=True)),
-}
+TARGETS = {"cpu": CPP, "device": Target(is_gpu=True)}
 
 
 class Quantised(torch.nn.Module):
@@ -64,14 +65,6 @@ EFFECTS = {
 }
 
 
-def names_in(steps):
-    for step in steps:
-        if isinstance(step, passes.Repeat):
-            yield from names_in([*step.passes, *step.cleanup])
-        else:
-            yield step.name
-
-
 ONLY_CPU = {"use_int8_kernels", "fold_epilogues", "pack_operands"}
 ONLY_DEVICE = {"resolve_conflicts", "hoist_sizes"}
 CASES = [
@@ -81,10 +74,27 @@ CASES = [
 
 
 def test_every_pass_has_a_case():
-    listed = {
-        (target, name) for target, (steps, tuning) in TARGETS.items() for name in names_in(steps(tuning))
-    }
-    assert listed == set(CASES)
+    listed = {(key, name) for key in TARGETS for name in passes.passes_in(passes.steps_for(TARGETS[key]))}
+    assert listed == {*CASES, ("device", "move_to_readers")}
+
+
+def test_work_on_the_cpu_moves_into_the_gpu_kernel_that_reads_it():
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        arguments = torch.empty(6, device="cuda:0"), torch.ones(())
+        graph = make_fx(lambda x, scale: torch.ops.aten.mul.Tensor(x, scale * 2))(*arguments)
+
+    def kernels(without):
+        program = plan(graph, (), Target(torch.device("cuda:0"), is_gpu=True), without=without)
+        return sum(isinstance(op, ir.Kernel) for op in program.body.ops)
+
+    assert (kernels([]), kernels(["move_to_readers"])) == (1, 2)
+
+
+def test_an_observer_sees_every_stage():
+    stages = []
+    plan(flattened(two_counts).graph, (), observer=lambda name, _: stages.append(name))
+    assert stages[0] == "lowered"
+    assert {stage.split("/")[-1] for stage in stages} >= set(passes.passes_in(passes.steps_for(CPP)))
 
 
 @functools.cache
@@ -93,15 +103,13 @@ def flattened(function):
     return flatten_program(latebind.export(function, (torch.randn(5, 4),), dynamic_shapes=shapes))
 
 
-def optimised(function, target):
+def optimised(function, target, without=()):
     flat = flattened(function)
-    program = lower_graph(flat.graph, flat.constant_inputs)
-    passes.optimise(program, TARGETS[target][1])
-    return program
+    return plan(flat.graph, flat.constant_inputs, TARGETS[target], without=without)
 
 
 @pytest.mark.parametrize(("target", "name"), CASES)
-def test_a_pass_has_its_effect(target, name, monkeypatch):
+def test_a_pass_has_its_effect(target, name):
     function, pattern = EFFECTS[name]
     program, inputs = optimised(function, target), flattened(function).inputs
 
@@ -112,10 +120,8 @@ def test_a_pass_has_its_effect(target, name, monkeypatch):
     text = program_text(program, locations=False)
     assert re.search(pattern, text, re.DOTALL), text
 
-    original = passes.Pass.run
-    monkeypatch.setattr(passes.Pass, "run", lambda each, *rest: each.name != name and original(each, *rest))
     try:
-        text = program_text(optimised(function, target), locations=False)
+        text = program_text(optimised(function, target, [name]), locations=False)
     except ValueError:
         assert name == "choose_layouts"  # Later passes cannot run without strides.
     else:

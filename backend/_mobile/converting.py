@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from latebind import _progress
+from latebind import _pipeline, _progress
 from latebind._mobile import delegate, memory, pte, schema
 from latebind._package import building, container, cpu_code, machines, summary, undo
 from latebind.codegen.cpp import print_program
@@ -43,7 +43,7 @@ def to_executorch(
     with building.own_errors():
         flat, blobs = building.flatten(program), container.Blobs()
         memory.require_maxima(flat)
-        lowered = cpu_code.lower(flat)
+        lowered = _pipeline.plan(flat.graph, flat.constant_inputs, cpu_code.target_of(flat))
         spared = undo.protect_state(flat, lowered, host_may_fail=True)  # An output may exceed its capacity.
         manifest = building.describe(program, flat, lowered, target, blobs, spared)
     capacities = memory.checked_capacities(capacity, manifest["signature"]["outputs"])

@@ -6,15 +6,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 
 from latebind._export.flatten import Dimension, FlatProgram, UserInput
-from latebind._mobile.bounds import Bounds, Range
 from latebind._mobile.pte import LARGEST_SIZE
 from latebind._package.container import Json
 from latebind.lowering import ir
+from latebind.lowering.bounds import ProgramBounds
 from latebind.lowering.errors import CompileError
 from latebind.lowering.expr import Expr
+from latebind.lowering.intervals import Interval
 from latebind.lowering.sizes import Symbol
 from latebind.lowering.values import Value
 
@@ -49,7 +51,7 @@ def require_maxima(flat: FlatProgram) -> None:
         )
 
 
-def _range(signature: Json, extent: int | Json) -> Range:
+def _range(signature: Json, extent: int | Json) -> tuple[float, float]:
     if isinstance(extent, int):
         return extent, extent
     declared = signature["dimensions"][extent["dimension"]]
@@ -72,7 +74,7 @@ def input_sizes(signature: Json) -> list[list[int]]:
 
 def plan_outputs(signature: Json, program: ir.Program, capacities: Mapping[Any, int]) -> list[Json]:
     """Each output's room: its `capacity`, the `basis` for it, its largest `sizes`, `offset` and `bytes`."""
-    bounds = Bounds(program, _input_ranges(signature, program))
+    bounds = ProgramBounds(program, _input_ranges(signature, program))
     computed = [output for output in program.body.yielded if isinstance(output, Value | Expr)]
     # What each tensor was first seen as, so that Python can return the same object.
     seen = {
@@ -83,7 +85,8 @@ def plan_outputs(signature: Json, program: ir.Program, capacities: Mapping[Any, 
     rooms: list[Json] = []
     for position, (described, output) in enumerate(zip(signature["outputs"], computed, strict=True)):
         if isinstance(output, Value):
-            largest = [max(bounds.of(size)[1], 0) for size in output.shape]
+            highs = [bounds.of_size(size).high for size in output.shape]
+            largest = [math.inf if high is None else max(int(high), 0) for high in highs]
             room = _room(described, largest, capacities.get(described["name"]), capacities.get(None))
             room["same_as"] = seen.get(output)  # counting the inputs, then the outputs
             seen.setdefault(output, len(signature["inputs"]) + position)
@@ -110,8 +113,8 @@ def checked_capacities(capacity: Capacity, outputs: Sequence[Json]) -> Mapping[A
     return capacities
 
 
-def _input_ranges(signature: Json, program: ir.Program) -> dict[Symbol, Range]:
-    ranges: dict[Symbol, Range] = {}
+def _input_ranges(signature: Json, program: ir.Program) -> dict[Symbol, Interval]:
+    ranges: dict[Symbol, Interval] = {}
     for each in signature["inputs"]:
         param = program.body.params[each["argument"]]
         pairs = (
@@ -119,7 +122,10 @@ def _input_ranges(signature: Json, program: ir.Program) -> dict[Symbol, Range]:
             if isinstance(param, Value)
             else [(param, each["value"])]
         )
-        ranges |= {size: _range(signature, extent) for size, extent in pairs if isinstance(size, Symbol)}
+        for size, extent in pairs:
+            if isinstance(size, Symbol):
+                ends = _range(signature, extent)
+                ranges[size] = Interval(*(None if math.isinf(end) else sympy.Integer(end) for end in ends))
     return ranges
 
 

@@ -19,8 +19,10 @@ from latebind import _progress
 from latebind._export.flatten import FlatProgram, flatten_program
 from latebind._package import container, cpu_code, interface, machines, undo
 from latebind._package.convention import Convention
+from latebind._pipeline import plan
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.errors import CompileError, SetupError
+from latebind.lowering.targets import Target
 
 _DEEPEST = 256  # `kDeepest` in json.h
 
@@ -37,7 +39,7 @@ def package(program: ExportedProgram, path: str | os.PathLike[str], target: str 
     builder = _builder(target)
     with own_errors():
         flat, blobs = flatten(program), container.Blobs()
-        lowered = builder.lower(flat)
+        lowered = plan(flat.graph, flat.constant_inputs, builder.target_of(flat))
         spared = () if target == "cuda" else undo.protect_state(flat, lowered, host_may_fail=False)
         manifest = describe(program, flat, lowered, target, blobs, spared)
         manifest |= builder.add_code(flat, lowered, blobs)
@@ -108,7 +110,7 @@ def describe(
 class _Builder(Protocol):
     """What builds one target's code."""
 
-    def lower(self, flat: FlatProgram) -> ir.Program: ...
+    def target_of(self, flat: FlatProgram) -> Target: ...
 
     def add_code(self, flat: FlatProgram, program: ir.Program, blobs: container.Blobs) -> container.Json: ...
 

@@ -13,25 +13,26 @@ from latebind import _cpu, runtime_ext
 from latebind._export.flatten import FlatProgram
 from latebind._package.container import Blobs, Json
 from latebind._package.machines import EXECUTORCH_LIBRARIES, Machine
-from latebind._pipeline import first_gpu, plan_for_cpu
+from latebind._pipeline import first_gpu
 from latebind.codegen.cpp import print_program
 from latebind.lowering import ir
 from latebind.lowering.errors import CompileError
+from latebind.lowering.targets import CPP, Target
 
 
-def lower(flat: FlatProgram) -> ir.Program:
+def target_of(flat: FlatProgram) -> Target:
     if device := first_gpu(flat.graph):
         raise CompileError(
             f"latebind cannot package a program with tensors on {device} for the CPU.",
             advice='Pass target="cuda", or export the model on the CPU.',
         )
-    return plan_for_cpu(flat.graph, flat.constant_inputs)
+    return CPP
 
 
 @dataclass(frozen=True)
 class Builder:
     machine: Machine
-    lower = staticmethod(lower)
+    target_of = staticmethod(target_of)
 
     def add_code(self, flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
         """Returns the members of the manifest that locate it."""

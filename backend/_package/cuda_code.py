@@ -17,6 +17,7 @@ from latebind._pipeline import first_gpu
 from latebind.codegen.triton import print_program
 from latebind.lowering import ir
 from latebind.lowering.errors import CompileError, SetupError
+from latebind.lowering.targets import Target
 from latebind.lowering.values import CPU, Value
 from latebind.runtime_ext import gpu
 from latebind.runtime_ext.gpu.kernel import Kernel
@@ -27,14 +28,14 @@ _WARP_SIZE = 32
 _PARAMETERS = re.compile(r"\.entry\s+\w+\(([^)]*)\)")
 
 
-def lower(flat: FlatProgram) -> ir.Program:
+def target_of(flat: FlatProgram) -> Target:
     """A program that was exported on the CPU moves to the GPU as a whole."""
     if not isinstance(tl.sum, triton.JITFunction):
         raise SetupError(
             "latebind cannot compile for a GPU, because Triton was imported with TRITON_INTERPRET=1.",
             advice="Unset it while packaging.",
         )
-    return _triton.plan(flat.graph, flat.constant_inputs, first_gpu(flat.graph) or CPU)
+    return _triton.target_for(first_gpu(flat.graph) or CPU)
 
 
 def add_code(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from latebind.lowering import ir
 from latebind.lowering.passes.conflicts import resolve_conflicts
 from latebind.lowering.passes.copies import elide_copies
 from latebind.lowering.passes.dead_code import remove_dead_code
+from latebind.lowering.passes.devices import move_to_readers
 from latebind.lowering.passes.empty_loops import guard_hoisted_loads
 from latebind.lowering.passes.epilogues import fold_epilogues
 from latebind.lowering.passes.filters import fuse_filters, short_circuit_filters
@@ -23,33 +24,25 @@ from latebind.lowering.passes.reductions import shape_reductions
 from latebind.lowering.passes.scalars import keep_scalars_in_kernels
 from latebind.lowering.passes.thresholds import move_thresholds
 from latebind.lowering.passes.weighted_sums import defer_normalisers
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What a target prefers."""
-
-    # Run every scatter that a filter feeds over all rows, under the predicate.
-    mask_scatters: bool = False
-    # About how many elements one part of a split reduction reads.
-    reduction_chunk: int = 8192
-    # The points of a scatter run in any order, and the host waits for every size that it reads.
-    is_device: bool = False
-    # On a device: sums of floats must round the same way in every run.
-    deterministic: bool = False
-
+from latebind.lowering.targets import CPP, Target
 
 # Hears the name of each step that has ended, and sees the program that it left.
-Listener = Callable[[str, ir.Program], None]
+Observer = Callable[[str, ir.Program], None]
 
 
 class Pass:
-    """A function of the program, with any further arguments. It is named after the function."""
+    """A function of the program, with any further arguments. It is named after the function.
 
-    def __init__(self, function: Callable[..., bool | None], *arguments: object) -> None:
+    A program is wrong, or cannot be printed, without a `required` pass. The others only make it faster.
+    """
+
+    def __init__(
+        self, function: Callable[..., bool | None], *arguments: object, required: bool = False
+    ) -> None:
         self.name, self.function, self.arguments = function.__name__, function, arguments
+        self.required = required
 
-    def run(self, program: ir.Program, after: Listener) -> bool | None:
+    def run(self, program: ir.Program, after: Observer) -> bool | None:
         changed = self.function(program, *self.arguments)
         after(self.name, program)
         return changed
@@ -60,10 +53,10 @@ class Repeat:
     """Runs `passes` until none returns True for a change, and `cleanup` after each round that made one."""
 
     name: str
-    passes: Sequence[Pass]
-    cleanup: Sequence[Pass | Repeat]
+    passes: Sequence[Step]
+    cleanup: Sequence[Step]
 
-    def run(self, program: ir.Program, after: Listener) -> None:
+    def run(self, program: ir.Program, after: Observer) -> None:
         def after_inner(name: str, program: ir.Program) -> None:
             after(f"{self.name}/{name}", program)
 
@@ -76,36 +69,44 @@ class Repeat:
         after(self.name, program)
 
 
-def cpu_passes(tuning: Tuning) -> list[Pass | Repeat]:
+Step = Pass | Repeat
+
+
+def steps_for(target: Target) -> list[Step]:
+    return _gpu_steps(target) if target.is_gpu else _cpu_steps(target)
+
+
+def _cpu_steps(target: Target) -> list[Step]:
     return [
         Pass(use_int8_kernels),
-        *_fusion(tuning),
-        Pass(choose_layouts),
+        *_fusion(mask_scatters=False),
+        Pass(choose_layouts, required=True),
         Pass(fold_epilogues),
         Pass(pack_operands),
-        *_planning(tuning),
+        *_planning(target),
     ]
 
 
-def device_passes(tuning: Tuning) -> list[Pass | Repeat]:
+def _gpu_steps(target: Target) -> list[Step]:
     return [
-        *_fusion(tuning),
-        Pass(resolve_conflicts, tuning.deterministic),
+        Pass(move_to_readers, target.device),
+        *_fusion(mask_scatters=True),
+        Pass(resolve_conflicts, target.deterministic, required=True),
         Pass(remove_dead_code),
         Pass(hoist_sizes),
-        Pass(choose_layouts),
-        *_planning(tuning),
+        Pass(choose_layouts, required=True),
+        *_planning(target),
     ]
 
 
-def _map_fusion() -> list[Pass | Repeat]:
+def _map_fusion() -> list[Step]:
     inlining = [Pass(remove_dead_code), Pass(inline_maps)]
     # What two maps shared has one reader once they are merged.
     return [*inlining, Repeat("fuse_maps", [Pass(merge_maps)], cleanup=inlining)]
 
 
-def _fusion(tuning: Tuning) -> list[Pass | Repeat]:
-    filters = [Pass(fuse_filters, tuning.mask_scatters), Pass(keep_scalars_in_kernels)]
+def _fusion(mask_scatters: bool) -> list[Step]:
+    filters = [Pass(fuse_filters, mask_scatters), Pass(keep_scalars_in_kernels)]
     return [
         *_map_fusion(),
         Repeat("fuse_filters", filters, cleanup=_map_fusion()),
@@ -115,13 +116,31 @@ def _fusion(tuning: Tuning) -> list[Pass | Repeat]:
     ]
 
 
-def _planning(tuning: Tuning) -> list[Pass | Repeat]:
+def _planning(target: Target) -> list[Step]:
     return [
-        Pass(guard_hoisted_loads),
-        Pass(shape_reductions, tuning.reduction_chunk),
+        Pass(guard_hoisted_loads, required=True),
+        Pass(shape_reductions, target.reduction_chunk),
         Pass(elide_copies),
-        Pass(plan_memory),
+        Pass(plan_memory, required=True),
     ]
+
+
+def passes_in(steps: Sequence[Step]) -> dict[str, Pass]:
+    """Each pass by its name, in the order in which they first run."""
+    found: dict[str, Pass] = {}
+    for step in steps:
+        found |= passes_in([*step.passes, *step.cleanup]) if isinstance(step, Repeat) else {step.name: step}
+    return found
+
+
+def _without(names: Collection[str], steps: Sequence[Step]) -> list[Step]:
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            kept.append(Repeat(step.name, _without(names, step.passes), _without(names, step.cleanup)))
+        elif step.name not in names:
+            kept.append(step)
+    return kept
 
 
 def _ignore(name: str, program: ir.Program) -> None:
@@ -134,8 +153,9 @@ def fuse_maps(program: ir.Program) -> None:
         step.run(program, _ignore)
 
 
-def optimise(program: ir.Program, tuning: Tuning | None = None, after: Listener = _ignore) -> None:
-    """Runs the target's passes. A step inside a `Repeat` is reported as `outer/inner`."""
-    tuning = tuning or Tuning()
-    for step in device_passes(tuning) if tuning.is_device else cpu_passes(tuning):
-        step.run(program, after)
+def optimise(
+    program: ir.Program, target: Target = CPP, after: Observer | None = None, without: Collection[str] = ()
+) -> None:
+    """Runs the target's passes, less those named. A step inside a `Repeat` is reported as `outer/inner`."""
+    for step in _without(without, steps_for(target)):
+        step.run(program, after or _ignore)

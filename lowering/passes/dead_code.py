@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.lowering import ir
+from latebind.lowering import bounds, ir
 
 
 def remove_dead_code(program: ir.Program) -> None:
     _sweep(program.body, set())
+    _restate_bounds(program)
+
+
+def _restate_bounds(program: ir.Program) -> None:
+    """If `u1 <= u0` and `u0 <= s0`, and `u0` is gone, then `u1 <= s0`."""
+    symbols = ir.defined_symbols(program)
+    defined = set(symbols)
+    for symbol in symbols:
+        while symbol.upper is not None and (removed := symbol.upper.free_symbols - defined):
+            symbol.upper = bounds.upper_bound(symbol.upper, removed)
 
 
 def _sweep(block: ir.Block, live: set[Any]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 
-from latebind.lowering import ir, positions, scalar, sizes
+from latebind.lowering import bounds, ir, positions, scalar, sizes
 from latebind.lowering.expr import Expr, Guard, Index, Load, Reduce, walk
 from latebind.lowering.passes.rewriting import kernels, rewrite
 from latebind.lowering.sizes import Symbol
@@ -43,6 +43,6 @@ def _may_be_missing(load: Load, may_be_zero: set[Symbol]) -> bool:
     return any(
         positions.as_size(index) is not None
         and not may_be_zero.isdisjoint(extent.free_symbols)
-        and not positions.within(index, extent)
+        and not bounds.within(index, extent)
         for index, extent in zip(load.indices, load.value.shape, strict=True)
     )

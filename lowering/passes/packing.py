@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from latebind.lowering import ir, placement, positions, scalar, sizes
+from latebind.lowering import bounds, ir, placement, positions, scalar, sizes
 from latebind.lowering.accesses import jumps
 from latebind.lowering.expr import Division, Expr, Load, Var, can_fail, indices_of, loads, walk
 from latebind.lowering.placement import Loop
@@ -81,7 +81,7 @@ def _repays_a_copy(load: Load, loops: Sequence[Var]) -> bool:
 def _is_safe_alone(load: Load) -> bool:
     """The copy is made even if there is no row, and then `x[0]` may not exist."""
     return not can_fail(load) and all(
-        index.free or positions.within(index, extent)
+        index.free or bounds.within(index, extent)
         for each in loads([load])
         for index, extent in zip(each.indices, each.value.shape, strict=True)
     )

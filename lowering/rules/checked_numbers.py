@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import positions, python_floats, scalar
+from latebind.lowering import bounds, python_floats, scalar
 from latebind.lowering.builder import Builder
 from latebind.lowering.expr import FALSE, TRUE, Convert, Expr, Load
 from latebind.lowering.values import Value
@@ -44,7 +44,7 @@ def _fits(value: Expr, dtype: torch.dtype) -> Expr:
         in_range = (real >= float(low)) & (real <= float(high))
         return in_range | ~python_floats.is_finite(real) if dtype.is_floating_point else in_range
     whole = scalar.cast(value, torch.int64)
-    if positions.magnitude(whole) <= high:
+    if bounds.magnitude(whole) <= high:
         return TRUE
     # An unsigned dtype takes a negative integer as its two's complement.
     return (whole >= (low or -high)) & (whole <= high)

@@ -144,7 +144,7 @@ class ExportTrial(Trial):
                 self.outcome.refusal = str(error)
                 return
             self.flat = flatten_program(self.exported)
-            self.planned = _pipeline.plan_for_cpu(self.flat.graph, ())
+            self.planned = _pipeline.plan(self.flat.graph, ())
             self.code = print_program(self.planned)
             self.sources.append(self.code.source)
 
@@ -188,7 +188,7 @@ class GradientTrial(Trial):
         self.compare("interpreter", self.compiled, self._SMALL, 2)  # Dynamo guards on the threads.
 
     def compile_graph(self, graph, options, constant_inputs=()):
-        planned = _pipeline.plan_for_cpu(graph, constant_inputs)
+        planned = _pipeline.plan(graph, constant_inputs)
         code = print_program(planned)
         self.sources.append(code.source)
         return lambda arguments: self.execute(planned, code, arguments)

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latebind.lowering import positions, sizes
+from latebind.lowering import bounds, ir, positions, sizes
 from latebind.lowering.evaluator import Evaluator
 from latebind.lowering.expr import indices_of, vars_of
+from latebind.lowering.intervals import Interval
 
 n = sizes.Symbol.create("n")
 kept = sizes.Symbol.create("kept", upper=n)
@@ -82,3 +83,29 @@ def test_an_indicator_of_emptiness_is_dropped_beside_its_size():
     assert sizes.product([indicator, n, indicator, 3]) == 3 * n
     assert sizes.size(indicator * indicator) == indicator
     assert sizes.product([sizes.minimum(1, signed), signed]) != signed
+
+
+@given(formulas)
+def test_a_bound_without_some_symbols_holds(formula):
+    size, values = formula
+    for unknown in ({kept}, {kept, signed}):
+        if (bound := bounds.upper_bound(size, unknown)) is not None:
+            assert bound.free_symbols.isdisjoint(unknown)
+            assert all(value <= sizes.evaluate(bound, at) for value, at in zip(values, SETTINGS, strict=True))
+
+
+@given(formulas)
+def test_a_bound_in_numbers_holds(formula):
+    size, values = formula
+    inputs = {n: Interval(sizes.ZERO, sizes.size(7)), signed: Interval(sizes.size(-5), sizes.size(3))}
+    low, high = bounds.ProgramBounds(ir.Program(ir.Block()), inputs).of_size(size)
+    assert low <= min(values) and max(values) <= high
+
+
+def test_a_count_is_replaced_by_its_bound():
+    assert bounds.upper_bound(sizes.ceil_div(3 * kept, 2), {kept}) == sizes.ceil_div(3 * n, 2)
+    assert bounds.upper_bound(n - kept, {kept}) == n
+    assert bounds.upper_bound(sizes.minimum(signed, n), {signed}) == n
+    assert bounds.upper_bound(signed, {signed}) is None
+    assert bounds.has_linear_bound(kept * n, {kept})
+    assert not bounds.has_linear_bound(kept * kept, {kept})

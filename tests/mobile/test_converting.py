@@ -9,7 +9,8 @@ from torch.export import Dim
 import latebind
 from latebind._export.flatten import flatten_program
 from latebind._mobile import memory
-from latebind._package import building, container, cpu_code
+from latebind._package import building, container
+from latebind._pipeline import plan
 
 
 def export(function, most=100):
@@ -18,7 +19,7 @@ def export(function, most=100):
 
 def room(function, most=100, capacity=None):
     flat = flatten_program(program := export(function, most))
-    lowered = cpu_code.lower(flat)
+    lowered = plan(flat.graph, flat.constant_inputs)
     signature = building.describe(program, flat, lowered, "cpu", container.Blobs(), ())["signature"]
     (planned,) = memory.plan_outputs(signature, lowered, capacity)
     return planned["basis"], planned["sizes"]

@@ -11,8 +11,9 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import latebind
-from latebind._package import building, cpu_code, undo
+from latebind._package import building, undo
 from latebind._package.files import read
+from latebind._pipeline import plan
 
 
 class Memory(torch.nn.Module):
@@ -95,8 +96,8 @@ def test_a_buffer_that_is_stored_last_is_copied_only_if_the_host_can_still_fail(
             return change
 
     flat = building.flatten(latebind.export(Previous(), (torch.ones(3),)))
-    assert undo.protect_state(flat, cpu_code.lower(flat), host_may_fail=False) == {0}
-    assert undo.protect_state(flat, cpu_code.lower(flat), host_may_fail=True) == set()
+    assert undo.protect_state(flat, plan(flat.graph, flat.constant_inputs), host_may_fail=False) == {0}
+    assert undo.protect_state(flat, plan(flat.graph, flat.constant_inputs), host_may_fail=True) == set()
 
 
 def test_a_package_with_state_cannot_be_copied(path):

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
 
 from latebind import _triton
+from latebind._pipeline import plan
 from latebind.codegen.triton import print_program
 from latebind.runtime_ext.gpu import call as call_module
 from latebind.runtime_ext.gpu import kernel as kernel_module
@@ -142,7 +143,7 @@ def test_a_graph_on_two_devices_compiles(interpreter):
     with FakeTensorMode(shape_env=ShapeEnv()):
         graph = make_fx(scaled)(*mixed_arguments())
     device = torch.device("cuda:0")
-    code = print_program(_triton.plan(graph, (), device), device)
+    code = print_program(plan(graph, (), _triton.target_for(device)), device)
     assert not code.fallbacks and not code.host_reads
     assert len(code.kernel_names) == 2  # The CPU's scalar is an argument of the kernel that uses it.
     interpreter.assert_cubins(code.source)
