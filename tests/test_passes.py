@@ -52,7 +52,7 @@ EFFECTS = {
     "keep_scalars_in_kernels": (lambda x: x.cumsum(0) * (x > 0).sum().item(), r"\A(?!.*\bu0\b)"),
     "move_thresholds": (lambda x: x.sigmoid() > 0.3, r"-0\.847"),
     "short_circuit_filters": (lambda x: ((x.sin() > x.cos()) & (x > 1)).nonzero(), r"sin[^\n]* if \(1 <"),
-    "defer_normalisers": (lambda x: (x.T.softmax(1) * x.T).sum(1), r"/ maximum\("),
+    "defer_normalisers": (lambda x: (x.T.softmax(1) * x.T).sum(1), r"< inf\)"),
     "resolve_conflicts": (lambda x: x.index_put(((x[:, 0] > 0).long(),), x), r"scatter.*scatter"),
     "hoist_sizes": (two_counts, r"filter.*filter.*scan.*scan"),
     "choose_layouts": (lambda x: x.T @ x, r"\{[^\n]*= view"),

@@ -1,11 +1,22 @@
-"""Divides a softmax-weighted sum once, at its end, so that one pass gives both it and the normaliser."""
+"""Divides a normalised sum once, at its end, so that one loop gives both it and its normaliser.
+
+In `(softmax(x) * v).sum()` each term is divided by a sum over the same range, so each `exp` would be
+computed in two loops. `sum(e * v) / sum(e)` needs one. Where that could overflow or underflow and the
+sum as written would not, the sum as written is computed instead.
+"""
 
 from __future__ import annotations
 
-from latebind.lowering import ir, scalar
-from latebind.lowering.expr import Apply, Expr, Reduce
+import math
+
+from latebind.lowering import ir, placement, scalar
+from latebind.lowering.expr import Apply, Expr, Reduce, walk
+from latebind.lowering.functions import FUNCTIONS
 from latebind.lowering.passes.rewriting import kernels, rewrite
 from latebind.lowering.placement import Loop
+
+# With less work than this in common, a second loop costs about as much as the test that spares it.
+_WORTH_SHARING = FUNCTIONS["exp"].cost
 
 
 def defer_normalisers(program: ir.Program) -> None:
@@ -13,44 +24,56 @@ def defer_normalisers(program: ir.Program) -> None:
         rewrite(kernel, _deferred)
 
 
-def _arguments(expr: Expr, function: str) -> tuple[Expr, ...]:
-    return expr.arguments if isinstance(expr, Apply) and expr.function == function else ()
-
-
-def _reduces(expr: Expr, combine: str, body: Expr, like: Reduce) -> bool:
-    return (
-        isinstance(expr, Reduce)
-        and (expr.combine, Loop.of(expr)) == (combine, Loop.of(like))
-        and expr.body is body
-        and expr.where is like.where
-    )
-
-
-def _is_softmax(weight: Expr, normaliser: Expr, over: Reduce) -> bool:
-    """Then weights are at most 1 and the normaliser at least 1, so deferring it underflows nothing."""
-    shifted = _arguments(weight, "exp") and _arguments(weight.children[0], "sub")
-    return (
-        bool(shifted)
-        and _reduces(shifted[1], "maximum", shifted[0], over)
-        and _reduces(normaliser, "add", weight, over)
-    )
-
-
-def _as_ratio(share: Expr) -> tuple[Expr, ...]:
-    """The numerator and denominator of `a / b` or `a * (1 / b)`."""
-    factors = _arguments(share, "mul")
-    if factors and (inverse := _arguments(factors[1], "div")) and inverse[0] is scalar.const(1, share.dtype):
-        return factors[0], inverse[1]
-    return _arguments(share, "div")
-
-
 def _deferred(expr: Expr) -> Expr:
-    if not (isinstance(expr, Reduce) and expr.combine == "add"):
+    if not (isinstance(expr, Reduce) and expr.combine == "add" and expr.dtype.is_floating_point):
         return expr
-    factors = _arguments(expr.body, "mul")
-    for share, value in zip(factors, reversed(factors), strict=True):
-        if (ratio := _as_ratio(share)) and _is_softmax(ratio[0], ratio[1], expr):
-            weight, normaliser = ratio
-            total = scalar.bind("add", expr.var, expr.start, expr.stop, expr.where, weight * value)
-            return total / scalar.maximum(normaliser, 1)  # It is 0 for an empty range.
+    for divisor in _divisors(expr.body):
+        if expr.var in divisor.free:
+            continue
+        term = _undivided(expr.body, divisor)
+        if _can_share_a_loop(expr, term, divisor):
+            total = scalar.bind("add", expr.var, expr.start, expr.stop, expr.where, term)
+            # Then no term is smaller than it was, and none overflowed.
+            is_safe = (scalar.apply("abs", divisor) >= 1) & (scalar.apply("abs", total) < math.inf)
+            return scalar.guard(is_safe, total / divisor, expr)
     return expr
+
+
+def _divisors(term: Expr) -> list[Expr]:
+    """What a product is divided by, however it is bracketed."""
+    found, pending, seen = [], [term], set()
+    while pending:
+        part = pending.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        match part:
+            case Apply("mul" | "neg", factors):
+                pending += factors
+            case Apply("div", (dividend, divisor)):
+                found.append(divisor)
+                pending.append(dividend)
+    return found
+
+
+def _undivided(term: Expr, divisor: Expr) -> Expr:
+    """`term` without one of its divisions by `divisor`."""
+    if isinstance(term, Apply) and term.function == "div" and term.arguments[1] is divisor:
+        return term.arguments[0]
+    parts = list(term.children)
+    position = next(n for n, part in enumerate(parts) if divisor in _divisors(part))
+    parts[position] = _undivided(parts[position], divisor)
+    return scalar.rebuild(term, parts)
+
+
+def _can_share_a_loop(reduction: Reduce, term: Expr, divisor: Expr) -> bool:
+    """Whether the divisor comes from a reduction over the same range that repeats costly work of `term`."""
+    needed = set(walk([term]))
+    for other in walk([divisor]):
+        if not isinstance(other, Reduce) or other in needed:
+            continue
+        if Loop.of(other) == Loop.of(reduction) and other.where is reduction.where:
+            shared = (part for part in walk([other.body]) if part in needed and reduction.var in part.free)
+            if sum(map(placement.own_cost, shared)) >= _WORTH_SHARING:
+                return True
+    return False

@@ -228,8 +228,10 @@ def test_a_softmax_weighted_sum_divides_once():
         ir_after("shape_reductions", lambda x: (x.softmax(1) * x).sum(1), torch.randn(3, 8)),
         """\
 func(%x0: f32[s0, s1]):
-  %t0: f32[s0] = map sum(i1 < s1: e0 * %x0[i0, i1]) / maximum(sum(i1 < s1: e0), 1)
+  %t0: f32[s0] = map (e2 / e1) if ((1 <= abs(e1)) & (abs(e2) < inf)) else sum(i1 < s1: (e0 * (1 / e1)) * %x0[i0, i1])
       with e0 = exp(%x0[i0, i1] - max(i1 < s1: %x0[i0, i1]))
+      with e1 = sum(i1 < s1: e0)
+      with e2 = sum(i1 < s1: e0 * %x0[i0, i1])
   yield %t0
 """,
     )
