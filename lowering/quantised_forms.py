@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from latebind.lowering import dtypes, expr, ir, scalar
+from latebind.lowering import activations, dtypes, expr, ir, scalar
+from latebind.lowering.activations import Clamped, with_constant
 from latebind.lowering.expr import Apply, Const, Convert, Expr, Index, Load, Reduce, Require
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value
@@ -16,6 +17,8 @@ BYTES = (torch.int8, torch.uint8)
 # Converting a byte, or the difference of two, to one of these loses nothing.
 _EXACT = (torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
 _ONE, _ZERO = Const(1.0, torch.float32), Const(0, torch.int32)
+# Written operator by operator, quantising is a scale, a rounding, a shift, two bounds and a conversion.
+_MOST_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,6 @@ class Dequantised:
 
 
 @dataclass(frozen=True)
-class Clamped:
-    operand: Expr
-    low: float = -math.inf
-    high: float = math.inf
-
-    def limit(self, value: float) -> float:
-        return min(max(value, self.low), self.high)
-
-
-@dataclass(frozen=True)
 class Quantised:
     """`clamp(round(operand * inverse_scale) + zero, low, high)`, in float32, stored as a byte."""
 
@@ -52,9 +45,14 @@ class Quantised:
     zero: int
     low: int
     high: int
+    # The scale, if the program divides by it, which may round a tie the other way.
+    divisor: float | None = None
 
     def of(self, value: float) -> int:
-        steps = scalar.apply("round", scalar.const(value, torch.float32) * self.inverse_scale)
+        real = scalar.const(value, torch.float32)
+        steps = scalar.apply(
+            "round", real * self.inverse_scale if self.divisor is None else real / self.divisor
+        )
         assert isinstance(steps, Const)
         return int(min(max(steps.value + self.zero, self.low), self.high))
 
@@ -68,28 +66,24 @@ class Quantised:
         )
 
 
-def _with_constant(element: Expr, function: str) -> tuple[Expr, float] | None:
-    match element:
-        case Apply(name, (operand, Const(value))) if name == function and not math.isnan(value):
-            return operand, value
-    return None
-
-
 def clamped(element: Expr) -> Clamped:
-    """What is left of `element` without the constant bounds around it."""
-    low, high = -math.inf, math.inf
+    """As `activations.clamped`, and through a conversion to bytes that those bounds make exact."""
     if isinstance(element, Convert) and element.target in BYTES:
         inner, dtype = clamped(element.operand), element.target
         fits = dtypes.lowest(dtype) <= inner.low and inner.high <= dtypes.highest(dtype)
         return inner if fits else Clamped(element)
-    if found := _with_constant(element, "maximum"):
-        element, low = found
-    elif found := _with_constant(element, "minimum"):
-        element, high = found
-    else:
-        return Clamped(element)
-    inner, outer = clamped(element), Clamped(element, low, high)
+    outer = activations.clamped(element)
+    if outer.operand is element:
+        return outer
+    inner = clamped(outer.operand)
     return Clamped(inner.operand, outer.limit(inner.low), outer.limit(inner.high))
+
+
+def _without_shift(element: Expr) -> tuple[Expr, float]:
+    match element:
+        case Apply("sub", (operand, Const(value))) if not math.isnan(value):
+            return operand, -value
+    return with_constant(element, "add") or (element, 0)
 
 
 def quantised(element: Expr) -> Quantised | None:
@@ -98,14 +92,31 @@ def quantised(element: Expr) -> Quantised | None:
             bounds = clamped(real)
         case _:
             return None
-    shifted, zero = _with_constant(bounds.operand, "add") or (bounds.operand, 0)
-    if not (isinstance(shifted, Apply) and shifted.function == "round"):
-        return None
-    operand, inverse_scale = _with_constant(shifted.arguments[0], "mul") or (shifted.arguments[0], 1.0)
+    shifted, zero = _without_shift(bounds.operand)
+    divisor = None
+    match shifted:
+        case Apply("round", (Apply("div", (operand, Const(value))),)) if value > 0:
+            divisor, inverse_scale = value, 1 / value
+        case Apply("round", (scaled,)):
+            operand, inverse_scale = with_constant(scaled, "mul") or (scaled, 1.0)
+        case _:
+            return None
     integers = (zero, bounds.low, bounds.high)
     if not all(dtypes.lowest(dtype) <= n <= dtypes.highest(dtype) and n == int(n) for n in integers):
         return None
-    return Quantised(operand, inverse_scale, *map(int, integers)) if 1e-30 < inverse_scale < 1e30 else None
+    if not 1e-30 < inverse_scale < 1e30:
+        return None
+    return Quantised(operand, inverse_scale, int(zero), int(bounds.low), int(bounds.high), divisor)
+
+
+def _scalings(product: Expr) -> list[tuple[Expr, Expr]]:
+    """Each way to read `product` as an operand and its scale."""
+    match product:
+        case Apply("mul", (first, second)):
+            return [(first, second), (second, first)]
+        case Apply("div", (dividend, divisor)):
+            return [(dividend, 1 / divisor)]
+    return []
 
 
 class Definitions:
@@ -128,27 +139,53 @@ class Definitions:
             element = scalar.element(body, value.shape, element.indices)
         return element
 
+    def whole_quantiser(self, op: ir.Map) -> Expr:
+        """The body of a map, with the maps before it substituted if together they quantise."""
+        body = best = op.bodies[0]
+        for _ in range(_MOST_STEPS):
+            if found := quantised(body):
+                best = body
+                if found.inverse_scale != 1:
+                    break
+            sources = expr.loads([body])
+            if len(sources) != 1 or not sources[0].free:
+                break
+            body = scalar.replace(body, {sources[0]: self.expanded(sources[0], op.result.numel)})
+        return best
+
+    def _unconverted(self, element: Expr, count: Size, allowed: tuple[torch.dtype, ...] = _EXACT) -> Expr:
+        element = self.expanded(element, count)
+        while isinstance(element, Convert) and element.target in allowed:
+            element = self.expanded(element.operand, count)
+        return element
+
     def dequantised(self, element: Expr, count: Size) -> Dequantised | None:
-        def unconverted(part: Expr, allowed: tuple[torch.dtype, ...] = _EXACT) -> Expr:
-            part = self.expanded(part, count)
-            while isinstance(part, Convert) and part.target in allowed:
-                part = self.expanded(part.operand, count)
-            return part
+        product = self._unconverted(element, count, (torch.float32,))
+        scalings = _scalings(product)
+        for operand, scale in scalings or [(product, _ONE)]:
+            if found := self._centred(operand, count):
+                return replace(found, scale=scalar.cast(scale, torch.float32))
+        for operand, factor in scalings:  # A further positive constant joins the scale.
+            if not (isinstance(factor, Const) and 0 < factor.value < math.inf):
+                continue
+            if found := self.dequantised(operand, count):
+                return replace(found, scale=found.scale * float(factor.value))
+        return None
 
-        def operands(part: Expr, function: str, neutral: Expr) -> tuple[Expr, ...]:
-            return (
-                part.arguments if isinstance(part, Apply) and part.function == function else (part, neutral)
-            )
-
-        difference, scale = operands(unconverted(element, (torch.float32,)), "mul", _ONE)
-        match unconverted(difference):
-            case expr.Affine(((first, 1), (second, -1)), 0):
+    def _centred(self, element: Expr, count: Size) -> Dequantised | None:
+        """`integer - zero`, with a scale of 1."""
+        match self._unconverted(element, count):
+            case expr.Affine(((first, 1), (second, -1)) | ((second, -1), (first, 1)), 0):
                 integer, zero = first, second
             case expr.Affine(((first, 1),), constant) if constant.is_Integer:
                 integer, zero = first, scalar.lift(-int(constant))
+            case Apply("sub", (first, second)):
+                integer, zero = first, second
+            case other if found := with_constant(other, "add"):
+                integer, zero = found[0], scalar.lift(-found[1])
             case other:
-                integer, zero = operands(other, "sub", _ZERO)
-        integer = unconverted(integer)
+                integer, zero = other, _ZERO
+        integer = self._unconverted(integer, count)
         while zero.dtype.is_floating_point and isinstance(zero := self.expanded(zero, count), Convert):
             if zero.target not in _EXACT:
                 return None
@@ -157,7 +194,7 @@ class Definitions:
             return None
         if zero.dtype.is_floating_point and not (isinstance(zero, Const) and zero.value in range(-255, 256)):
             return None
-        return Dequantised(integer, scalar.cast(zero, torch.int64), scalar.cast(scale, torch.float32))
+        return Dequantised(integer, scalar.cast(zero, torch.int64), _ONE)
 
     def constants(self, elements: list[Expr]) -> list[Value] | None:
         """The frozen inputs that these are computed from, or None if they can change between calls."""
@@ -171,5 +208,6 @@ class Definitions:
                 if not (value.frozen or value in self.maps):
                     return None
                 found[value] = None
-                pending += [] if value.frozen else [self.maps[value].bodies]
+                if not value.frozen:
+                    pending.append(self.maps[value].bodies)
         return [value for value in found if value.frozen]

@@ -6,19 +6,17 @@ result, and `scale` and `shift` vary only with the column or channel. A batch no
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from latebind.lowering import ir, scalar, sizes
+from latebind.lowering import activations, ir, scalar, sizes
 from latebind.lowering.builder import is_plain_load
 from latebind.lowering.expr import (
     Apply,
-    Const,
     Expr,
     Index,
     Load,
@@ -34,12 +32,6 @@ from latebind.lowering.values import Value, dense_order, same_strides
 
 # The dimension of each routine's result that is contiguous, and that `scale` and `shift` run along.
 _COLUMNS = {"matmul": 2, "convolution": 1}
-
-# As the rules spell them.
-_ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
-    "gelu": lambda x: x * (0.5 * (1 + scalar.apply("erf", x * math.sqrt(0.5)))),
-    "silu": lambda x: x * scalar.apply("sigmoid", x),
-}
 
 
 def fold_epilogues(program: ir.Program) -> None:
@@ -154,16 +146,10 @@ def _sides(expr: Expr, function: str) -> Iterator[tuple[Expr, Expr]]:
 
 def _without_activation(body: Expr, steps: dict[str, Any]) -> Expr:
     """What the body's activation is applied to. The activation goes into `steps`."""
-    for name, formula in _ACTIVATIONS.items():
-        for inner, _ in _sides(body, "mul"):
-            if formula(inner) is body:
-                steps["activation"] = name
-                return inner
-    limits = {"maximum": -math.inf, "minimum": math.inf}
-    for function in ("minimum", "maximum"):
-        for inner, limit in _sides(body, function):
-            if isinstance(limit, Const) and not math.isnan(limit.value):
-                body, limits[function] = inner, limit.value
-                steps.update(limits=tuple(limits.values()), activation="clamp")
-                break
-    return body
+    if (found := activations.gated(body)) is not None:
+        steps["activation"], argument = found
+        return argument
+    clamp = activations.clamped(body)
+    if clamp.operand is not body:
+        steps.update(limits=(clamp.low, clamp.high), activation="clamp")
+    return clamp.operand

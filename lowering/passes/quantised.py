@@ -32,7 +32,9 @@ def use_int8_kernels(program: ir.Program) -> None:
         return
     definitions = Definitions(program)
     for op in definitions.maps.values():
-        _stay_in_integers(op, definitions)
+        if op.result.dtype in BYTES:
+            op.bodies[0] = definitions.whole_quantiser(op)
+            _stay_in_integers(op, definitions)
     remove_dead_code(program)
     readers = _readers(program)
     for block in list(ir.all_blocks(program.body)):

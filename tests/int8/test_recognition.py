@@ -65,6 +65,16 @@ def by_hand(layer, x):
     return ((integers.float() - 2) * 0.03) @ (layer.weight.float() * layer.scales)
 
 
+def quantised_by_hand(layer, x):
+    integers = (3 + torch.round(layer(given(x)) / 0.02)).clamp(max=127).clamp(min=-128).to(torch.int8)
+    return integers.float()
+
+
+def dequantised_in_another_order(layer, x):
+    integers = ops.quantize_per_tensor(x, 0.03, 2, *INT8)
+    return ((integers.float() + -2) / 32 * 0.5) @ (layer.scales * layer.weight.float())
+
+
 def pooled(layer, x):
     y = result(layer(given(x)))
     return result(functional.max_pool1d(result(functional.hardtanh(y))[:, None], 3, 2, 1))
@@ -88,6 +98,9 @@ CASES = {
     "dynamic": (lambda layer, x: layer(rounded_dynamically(x)[x[:, 0] > 0]).relu(), [TO_FLOATS]),
     "per token": (per_token, [TO_FLOATS]),
     "by hand": (by_hand, [TO_FLOATS]),
+    "quantised by hand": (quantised_by_hand, [TO_INT8]),
+    "another order": (dequantised_in_another_order, [TO_FLOATS]),
+    "negated": (lambda layer, x: layer(given(x) * -1.0), [IN_FLOATS]),
     "pooled": (pooled, [TO_INT8]),
     "weights only": (lambda layer, x: layer(x), [IN_FLOATS]),
     "scaled along the sum": (scaled_along_the_sum, [IN_FLOATS]),

@@ -1,11 +1,18 @@
 """Which maps fold into the matmul or convolution before them, and that native code agrees with eager."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch.export import Dim
 
+import latebind
+from latebind._export.flatten import flatten_program
+from latebind._pipeline import plan
 from latebind.lowering import ir
+from latebind.lowering.interpreter import interpret
 from latebind.lowering.passes import optimise
 from latebind.lowering.printer import program_text
 from support import Interpreted, assert_agrees
@@ -49,7 +56,11 @@ func(%x0: f32[s0, s1, s2], %x1: f32[s2, s2]):
         (lambda y, v, r: y.clamp(1, -1), "activation limits"),
         (lambda y, v, r: y.T.relu(), "activation limits"),
         (lambda y, v, r: y.clamp(min=torch.nan), ""),
-        (lambda y, v, r: y.clamp(max=-1).clamp(min=1), ""),
+        (lambda y, v, r: y.clamp(max=-1).clamp(min=1), "activation limits"),
+        (lambda y, v, r: F.threshold(y, 0, 0), "activation limits"),
+        (lambda y, v, r: torch.where(y > 2, 2, y).relu(), "activation limits"),
+        (lambda y, v, r: torch.where(y > 0, y, 0), ""),  # It turns NaN into 0.
+        (lambda y, v, r: F.threshold(y, 0, 1), ""),
         (lambda y, v, r: y * v[:, None], ""),  # by row
         (lambda y, v, r: y + r.T, ""),
         (lambda y, v, r: y + y, ""),
@@ -64,6 +75,35 @@ def test_what_folds(after, expected):
 
     args = torch.randn(5, 3), torch.randn(3, 5), torch.randn(5), torch.randn(5, 5)
     assert steps(optimised(function, *args)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("activation", "expected"),
+    [
+        (lambda y: y * 0.5 * (1.0 + torch.erf(y / math.sqrt(2.0))), "gelu"),
+        (lambda y: (torch.erf(0.7071068 * y) + 1) * y / 2, "gelu"),
+        (lambda y: 0.5 * y + 0.5 * y * torch.erf(y * 2**-0.5), "gelu"),
+        (lambda y: y * torch.erfc(-y / 2**0.5) / 2, "gelu"),
+        (lambda y: y.sigmoid() * y, "silu"),
+        (lambda y: y / (1 + torch.exp(-y)), "silu"),
+        (lambda y: y * 0.5 * (1 + torch.erf(y * 0.707)), None),
+        (lambda y: y * torch.sigmoid(1.702 * y), None),
+        (lambda y: F.gelu(y, approximate="tanh"), None),
+        (lambda y: (y + 1e4 - 1e4) * y.sigmoid(), None),
+    ],
+)
+def test_an_activation_folds_however_it_is_written(activation, expected):
+    def function(x, w):
+        return activation(x @ w * 2)
+
+    flat = flatten_program(
+        latebind.export(function, (torch.ones(5, 3), torch.ones(3, 4)), dynamic_shapes=({0: Dim("n")}, None))
+    )
+    program = plan(flat.graph, ())
+    (call,) = [op for op in program.body.ops if isinstance(op, ir.Call)]
+    assert call.arguments.get("epilogue", {}).get("activation") == expected
+    calls = [(torch.randn(rows, 3), torch.randn(3, 4)) for rows in (0, 1, 9)]
+    assert_agrees(lambda *args: interpret(program, args), function, calls, rtol=1e-5, atol=1e-5)
 
 
 def test_a_result_that_two_steps_read_is_kept():
