@@ -30,10 +30,7 @@ _SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum"
 @torch.no_grad()
 def interpret(program: ir.Program, arguments: Sequence[Any]) -> list[Any]:
     machine, given = _Machine(), [*arguments, *program.constants]
-    for symbol, (position, kind, dim) in ir.input_symbols(program).items():
-        machine.symbols[symbol] = (given[position].shape if kind == "sizes" else given[position].stride())[
-            dim
-        ]
+    machine.read_symbols(ir.input_symbols(program), given)
     with torch.autocast("cpu", enabled=False):
         return machine.run_block(program.body, given)
 
@@ -57,6 +54,11 @@ class _Machine:
             return self.tensors[leaf] if isinstance(leaf, Value) else leaf
 
         return ir.map_leaves(leaf_value, tree)
+
+    def read_symbols(self, places: dict[Symbol, ir.Place], tensors: Sequence[Any]) -> None:
+        for symbol, (position, kind, dim) in places.items():
+            tensor = tensors[position]
+            self.symbols[symbol] = tensor.size(dim) if kind == "sizes" else tensor.stride(dim)
 
     def adopt(self, definitions: Sequence[Any], given: Sequence[Any]) -> None:
         """Binds definitions to tensors and numbers that already exist."""
@@ -170,10 +172,7 @@ class _Machine:
             torch.as_tensor(x, dtype=value.dtype).resolve_conj().resolve_neg()
             for x, value in zip(results_of(returned), op.tensors, strict=True)
         ]
-        for symbol, (position, kind, dim) in ir.fallback_symbols(op).items():
-            self.symbols[symbol] = (
-                contents[position].shape if kind == "sizes" else contents[position].stride()
-            )[dim]
+        self.read_symbols(ir.fallback_symbols(op), contents)
         for value, content in zip(op.tensors, contents, strict=True):
             as_expected = list(content.stride()) == self.ints(value.strides or ())
             self.adopt([value], [content if as_expected else self.garbage(value).copy_(content)])

@@ -54,11 +54,18 @@ def tensor_names(program: ir.Program) -> dict[Value, str]:
 
 def affine_text(terms: Sequence[tuple[str, str]], constant: str) -> str:
     """A sum of atoms times coefficients, from their texts."""
-    scaled = [
-        atom if scale == "1" else f"-{atom}" if scale == "-1" else f"{atom} * {bracketed(scale, '+-')}"
-        for atom, scale in terms
-    ]
-    return " + ".join(scaled if constant == "0" and scaled else [*scaled, constant]).replace("+ -", "- ")
+    parts = [_term_text(atom, scale) for atom, scale in terms]
+    if constant != "0" or not parts:
+        parts.append(constant)
+    return " + ".join(parts).replace("+ -", "- ")
+
+
+def _term_text(atom: str, scale: str) -> str:
+    if scale == "1":
+        return atom
+    if scale == "-1":
+        return f"-{atom}"
+    return f"{atom} * {bracketed(scale, '+-')}"
 
 
 def bracketed(text: str, operators: str = "") -> str:
@@ -99,7 +106,8 @@ class _Printer:
             )
             self.lines += [f"{indent}    with {binding}" for binding in bindings]
             for number, inner in enumerate(op.blocks):
-                self.lines += [f"{indent}else:"] * number
+                if number > 0:
+                    self.lines.append(f"{indent}else:")
                 self.block(inner, indent + "  ")
 
     def name_shared(self, roots: Sequence[Expr]) -> list[str]:

@@ -74,10 +74,9 @@ def cast(value: ExprLike, dtype: torch.dtype) -> Expr:
     expr = lift(value)
     if isinstance(expr, Const):
         return const(expr.value, dtype)
-    stored = (
-        expr.value.dtype if isinstance(expr, Load) else expr.target if isinstance(expr, Convert) else None
-    )
-    if stored == dtype:
+    if isinstance(expr, Load) and expr.value.dtype == dtype:
+        return expr
+    if isinstance(expr, Convert) and expr.target == dtype:
         return expr
     wide = dtypes.computed(dtype)
     exact = expr.dtype == torch.bool
@@ -134,19 +133,23 @@ def _on_positions(function: str, arguments: Sequence[Expr]) -> Expr | None:
         return None
     if function in ("minimum", "maximum") and first is not None and second is not None:
         return positions.from_size(getattr(sizes, function)(first, second))
-    if function not in ("lt", "le", "eq", "ne", "minimum", "maximum"):
-        return None
+    return _by_order(function, a, b) if function in ("lt", "le", "eq", "ne", "minimum", "maximum") else None
+
+
+def _by_order(function: str, a: Expr, b: Expr) -> Expr | None:
+    """The result of a comparison, a minimum or a maximum, if the bounds of its arguments decide it."""
+    decided: dict[str, Expr] = {}
     if _precedes(a, b, 1):
-        return {"eq": FALSE, "minimum": a, "maximum": b}.get(function, TRUE)
-    if _precedes(b, a, 1):
-        return {"ne": TRUE, "minimum": b, "maximum": a}.get(function, FALSE)
-    if a is b:
-        return {"le": TRUE, "eq": TRUE, "lt": FALSE, "ne": FALSE}.get(function, a)
-    if _precedes(a, b, 0) and function != "lt":
-        return {"le": TRUE, "minimum": a, "maximum": b}.get(function)
-    if _precedes(b, a, 0):
-        return {"lt": FALSE, "minimum": b, "maximum": a}.get(function)
-    return None
+        decided = {"lt": TRUE, "le": TRUE, "eq": FALSE, "ne": TRUE, "minimum": a, "maximum": b}
+    elif _precedes(b, a, 1):
+        decided = {"lt": FALSE, "le": FALSE, "eq": FALSE, "ne": TRUE, "minimum": b, "maximum": a}
+    elif a is b:
+        decided = {"lt": FALSE, "le": TRUE, "eq": TRUE, "ne": FALSE, "minimum": a, "maximum": a}
+    elif function != "lt" and _precedes(a, b, 0):
+        decided = {"le": TRUE, "minimum": a, "maximum": b}
+    elif _precedes(b, a, 0):
+        decided = {"lt": FALSE, "minimum": b, "maximum": a}
+    return decided.get(function)
 
 
 def _precedes(a: Expr, b: Expr, gap: int) -> bool:
@@ -212,9 +215,8 @@ def element(body: Expr, shape: Sequence[Size], indices: Sequence[Expr]) -> Expr:
     # An index must be in range even where the element is the same for every index.
     for ignored in (index for var, index in pairs if var not in body.free):
         for check in (part for part in walk([ignored]) if isinstance(part, Index)):
-            inside = (check.position >= -check.size * int(check.wrap_negative)) & (
-                check.position < check.size
-            )
+            lowest = -check.size if check.wrap_negative else sizes.ZERO
+            inside = (check.position >= lowest) & (check.position < check.size)
             failure = Failure(check.failure.error, "an index is out of bounds", check.failure.location)
             result = require(inside, result, failure)
     return result

@@ -142,12 +142,20 @@ def mod(dividend: SizeLike, divisor: SizeLike) -> Size:
 
 def minimum(first: SizeLike, second: SizeLike) -> Size:
     a, b = size(first), size(second)
-    return a if at_most(a, b) else b if at_most(b, a) else Min(*sorted((a, b), key=to_text))
+    if at_most(a, b):
+        return a
+    if at_most(b, a):
+        return b
+    return Min(*sorted((a, b), key=to_text))
 
 
 def maximum(first: SizeLike, second: SizeLike) -> Size:
     a, b = size(first), size(second)
-    return b if at_most(a, b) else a if at_most(b, a) else Max(*sorted((a, b), key=to_text))
+    if at_most(a, b):
+        return b
+    if at_most(b, a):
+        return a
+    return Max(*sorted((a, b), key=to_text))
 
 
 def clamp(value: SizeLike, low: SizeLike, high: SizeLike) -> Size:
@@ -180,11 +188,8 @@ def is_nonnegative(value: Size, depth: int = _PROOF_DEPTH) -> bool:
         if _plainly_nonnegative(-slope):
             if any(holds_with(atom, bound) for bound in _upper_bounds(atom)):
                 return True
-        elif _plainly_nonnegative(slope):
-            floor = _least(atom)
-            bounds = atom.args if isinstance(atom, Max) else [size(floor)] if floor else []
-            if any(holds_with(atom, bound) for bound in bounds):
-                return True
+        elif _plainly_nonnegative(slope) and any(holds_with(atom, bound) for bound in _lower_bounds(atom)):
+            return True
     return False
 
 
@@ -202,6 +207,13 @@ def _replace_factor(value: Size, atom: Size, replacement: Size) -> Size:
     if value.is_Add or value.is_Mul or value.is_Pow:
         return value.func(*(_replace_factor(part, atom, replacement) for part in value.args))
     return replacement if value == atom else value
+
+
+def _lower_bounds(atom: Size) -> list[Size]:
+    if isinstance(atom, Max):
+        return list(atom.args)
+    least = _least(atom)
+    return [size(least)] if least else []
 
 
 def _upper_bounds(atom: Size) -> list[Size]:
@@ -233,7 +245,9 @@ def _least(value: Size) -> int | None:
         return known[0] // known[1]
     if min(known) < 0:
         return None
-    return math.prod(known) if value.is_Mul else known[0] ** known[1] if value.is_Pow else 0
+    if value.is_Mul:
+        return math.prod(known)
+    return known[0] ** known[1] if value.is_Pow else 0
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -26,13 +26,11 @@ def _place_for(op: ir.Op, earlier: list[ir.Op]) -> int:
     place = len(earlier)
     for position in reversed(range(len(earlier))):
         other = earlier[position]
-        if _defines_size(other) and not (
-            position + 1 < len(earlier) and _defines_size(earlier[position + 1])
-        ):
+        run_goes_on = position + 1 < len(earlier) and _defines_size(earlier[position + 1])
+        if _defines_size(other) and not run_goes_on:
             place = position + 1
-        if not needs.isdisjoint(other.results) or (
-            other.has_effects and not _is_unrelated_check(other, needs)
-        ):
+        must_precede = other.has_effects and not _is_unrelated_check(other, needs)
+        if must_precede or not needs.isdisjoint(other.results):
             break
     return place
 

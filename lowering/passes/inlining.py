@@ -51,8 +51,14 @@ def uses_of(value: Value, reader: ir.Kernel) -> list[Use]:
     found = []
     for expr, contexts in placement.place_kernel(reader).items():
         if isinstance(expr, Load) and expr.value is value:
-            found += [(expr, c) for c in contexts if not any(c[: len(o)] == o != c for o in contexts)]
+            for context in contexts:
+                if not any(_is_inside(context, other) for other in contexts):
+                    found.append((expr, context))
     return found
+
+
+def _is_inside(inner: Context, outer: Context) -> bool:
+    return len(inner) > len(outer) and inner[: len(outer)] == outer
 
 
 def repeats_no_work(value: Value, uses: Sequence[Use]) -> bool:

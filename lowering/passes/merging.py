@@ -86,9 +86,9 @@ def _merge(first: Any, second: Any) -> bool:
     reduces_rows = short.vars and any(isinstance(expr, Reduce) for expr in walk(short.bodies))
     if len(short.vars) < len(long.vars) and not reduces_rows:
         return False
-    if len(first.results) + len(second.results) > _MOST_RESULTS or _memory_order(first) != _memory_order(
-        second
-    ):
+    if len(first.results) + len(second.results) > _MOST_RESULTS:
+        return False
+    if _memory_order(first) != _memory_order(second):
         return False
     if size_of([*first.bodies, *second.bodies]) > MOST_NODES:
         return False

@@ -65,11 +65,8 @@ def _repays_a_copy(load: Load, loops: Sequence[Var]) -> bool:
     column = loops[-1]
     readings = sizes.product(var.extent for var in loops if var not in load.free)
     # Each variable must walk a dimension of its own, or the copy could be far larger than the operand.
-    is_compact = (
-        sum(len(index.free) for index in load.indices)
-        == len(load.free)
-        == sum(bool(index.free) for index in load.indices)
-    )
+    moving = [index for index in load.indices if index.free]
+    is_compact = len(moving) == len(load.free) and all(len(index.free) == 1 for index in moving)
     return (
         column in load.free
         and is_compact

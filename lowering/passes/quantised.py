@@ -38,7 +38,10 @@ def use_int8_kernels(program: ir.Program) -> None:
     remove_dead_code(program)
     readers = _readers(program)
     for block in list(ir.all_blocks(program.body)):
-        block.ops = [new for op in block.ops for new in _on_integers(op, definitions, readers) or [op]]
+        replaced: list[ir.Op] = []
+        for op in block.ops:
+            replaced += _on_integers(op, definitions, readers) or [op]
+        block.ops = replaced
     remove_dead_code(program)
     readers = _readers(program)
     for call in ir.all_ops(program.body):

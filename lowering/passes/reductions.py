@@ -26,11 +26,10 @@ def shape_reductions(program: ir.Program, chunk: int) -> None:
         for op in block.ops:
             if isinstance(op, ir.Kernel):
                 op.replace_operands(scalar.rewriter(_reshaped))
-                first = len(ops)
-                while partials := _split_innermost(
-                    op, chunk, {v for made in ops[first:] for v in made.tensors}
-                ):
+                parts: set[Value] = set()
+                while partials := _split_innermost(op, chunk, parts):
                     ops += partials
+                    parts.update(value for partial in partials for value in partial.tensors)
             ops.append(op)
         block.ops = ops
 

@@ -26,20 +26,21 @@ _RELATIVE_MARGIN = 1e-4
 
 def move_thresholds(program: ir.Program) -> None:
     for op in kernels(program):
-        uses = Counter(
-            [*op.expressions, *(child for expr in walk(op.expressions) for child in expr.children)]
-        )
-        rewrite(op, functools.partial(_banded, uses))
+        nodes = list(walk(op.expressions))
+        if any(_threshold(expr) for expr in nodes):
+            uses = Counter([*op.expressions, *(child for expr in nodes for child in expr.children)])
+            rewrite(op, functools.partial(_banded, uses))
 
 
 def _threshold(expr: Expr) -> tuple[Apply, float, bool] | None:
     """The function, the threshold, and whether the comparison holds above it."""
     if isinstance(expr, Apply) and expr.function in ("lt", "le"):
-        for holds_above, (function, limit) in enumerate((expr.arguments, expr.arguments[::-1])):
+        less, greater = expr.arguments
+        for function, limit, holds_above in ((less, greater, False), (greater, less, True)):
             if isinstance(function, Apply) and function.function in _INVERSES and isinstance(limit, Const):
                 _, least, greatest = _INVERSES[function.function]
                 if least < limit.value < greatest and abs(limit.value) > 1e-30:
-                    return function, limit.value, bool(holds_above)
+                    return function, limit.value, holds_above
     return None
 
 

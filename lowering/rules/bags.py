@@ -172,9 +172,8 @@ def segment_reduce(
     count = b.extent(bounds.numel - 1)
     if offsets is None and not unchecked:
         b.check(scalar.eq(bounds[count], rows), "the lengths add up to {}, not to {}", bounds[count], rows)
-    combine = {"max": "maximum", "amax": "maximum", "min": "minimum", "amin": "minimum", "prod": "mul"}.get(
-        op, "add"
-    )
+    combines = {"max": "maximum", "amax": "maximum", "min": "minimum", "amin": "minimum", "prod": "mul"}
+    combine = combines.get(op, "add")
 
     def element(i: Indices) -> Expr:
         span = bounds[i[0]], bounds[i[0] + 1]

@@ -43,6 +43,13 @@ def per_dim(setting: Any, dims: int) -> list[Any]:
     return listed * dims if len(listed) == 1 else listed
 
 
+def window_count(
+    extent: Size, kernel: SizeLike, stride: SizeLike, padding: SizeLike, dilation: SizeLike
+) -> Size:
+    """How many places a sliding window takes along a padded dimension."""
+    return sizes.floor_div(extent + 2 * padding - dilation * (kernel - 1) - 1, stride) + 1
+
+
 def is_traced_empty(traced: torch.Tensor) -> bool:
     """Whether a result is the empty tensor that ATen gives in place of one that it does not compute."""
     return isinstance(traced.numel(), int) and traced.numel() == 0

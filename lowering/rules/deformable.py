@@ -11,7 +11,7 @@ from latebind.lowering import dtypes, positions, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import permute, reshape
+from latebind.lowering.rules.common import permute, reshape, window_count
 from latebind.lowering.rules.matmul import batched_product
 from latebind.lowering.values import Value
 
@@ -24,14 +24,13 @@ def deform_conv2d(
     groups, offset_groups, uses_mask = settings[6:]
     batch, channels, *space = x.shape
     filters, width, *kernel = weight.shape
-    out = [
-        b.extent(sizes.floor_div(n + 2 * pad - step * (k - 1) - 1, by) + 1)
-        for n, pad, step, k, by in zip(space, padding, dilation, kernel, stride, strict=True)
-    ]
+    by_dim = zip(space, kernel, stride, padding, dilation, strict=True)
+    out = [b.extent(window_count(*geometry)) for geometry in by_dim]
     taps, sharing = sizes.product(kernel), b.extent(sizes.floor_div(channels, offset_groups))
     needed = [(channels, width * groups), (channels, sharing * offset_groups), (bias.numel, filters)]
-    for each, per_tap in [(offset, 2), (mask, 1)][: 1 + uses_mask]:
-        needed += zip(each.shape, (batch, offset_groups * taps * per_tap, *out), strict=True)
+    needed += zip(offset.shape, (batch, offset_groups * taps * 2, *out), strict=True)
+    if uses_mask:
+        needed += zip(mask.shape, (batch, offset_groups * taps, *out), strict=True)
     for found, wanted in needed:
         b.check_equal(found, wanted, "deform_conv2d got the size {} where it needs {}")
     images, wide = b.dense(permute(b, x, [0, 2, 3, 1])), dtypes.computed(x.dtype)

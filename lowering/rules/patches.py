@@ -8,7 +8,7 @@ from latebind.lowering import dtypes, positions, scalar, sizes
 from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.expr import Expr
 from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted, per_dim
+from latebind.lowering.rules.common import converted, per_dim, window_count
 from latebind.lowering.sizes import SizeLike
 from latebind.lowering.values import Value
 
@@ -17,10 +17,8 @@ from latebind.lowering.values import Value
 def fold(b: Builder, x: Value, size: Sequence[SizeLike], *settings: Sequence[int]) -> Value:
     kernel, dilation, padding, stride = (per_dim(each, 2) for each in settings)
     space = [b.extent(extent) for extent in per_dim(size, 2)]
-    patches = [
-        b.extent(sizes.floor_div(n + 2 * pad - step * (k - 1) - 1, by) + 1)
-        for n, pad, step, k, by in zip(space, padding, dilation, kernel, stride, strict=True)
-    ]
+    by_dim = zip(space, kernel, stride, padding, dilation, strict=True)
+    patches = [b.extent(window_count(*geometry)) for geometry in by_dim]
     *batch, rows, count = x.shape
     taps = tuple(map(sizes.size, kernel))
     channels = b.extent(sizes.floor_div(rows, sizes.product(taps)))

@@ -105,6 +105,13 @@ def _restored(x: _Element, scale: _Element, zero: _Element | None) -> Expr:
     return (x if zero is None else x.combine("sub", zero)).combine("mul", scale).value
 
 
+def _dequantised(b: Builder, x: Value, scale: _Parameter, zero: _Parameter | None) -> Value:
+    def element(i: Indices) -> Expr:
+        return _restored(_Element(x[i], x.dtype), scale(i), None if zero is None else zero(i))
+
+    return b.map(x.shape, b.dtype, element)
+
+
 def _shifted_then_rounded(x: _Element, scale: _Element, zero: _Element) -> Expr:
     return x.combine("mul", scale.reciprocal()).combine("add", zero).rounded().value
 
@@ -176,7 +183,7 @@ def dequantise(b: Builder, x: Value, scale: Any, zero: Any, *_: Any) -> Value:
 def dequantise_channels(b: Builder, x: Value, scales: Value, zeros: Value | None, dim: int, *_: Any) -> Value:
     scale = _per_channel(b, scales, x, dim)
     zero = None if zeros is None else _per_channel(b, zeros, x, dim)
-    return b.map(x.shape, b.dtype, lambda i: _restored(_Element(x[i], x.dtype), scale(i), zero and zero(i)))
+    return _dequantised(b, x, scale, zero)
 
 
 @_decomposed("dequantize_per_token")
@@ -191,7 +198,7 @@ def dequantise_groups(b: Builder, x: Value, scales: Value, zeros: Value | None, 
     *_, group, _ = settings
     scale = _per_group(b, scales, x, scales, group)
     zero = None if zeros is None else _per_group(b, zeros, x, scales, group)
-    return b.map(x.shape, b.dtype, lambda i: _restored(_Element(x[i], x.dtype), scale(i), zero and zero(i)))
+    return _dequantised(b, x, scale, zero)
 
 
 @_decomposed("convert_element_type.no_fuse")

@@ -47,7 +47,9 @@ def unsqueeze(b: Builder, x: Value, dim: int) -> Value:
 
 @lowers("squeeze squeeze.dim squeeze.dims")
 def squeeze(b: Builder, x: Value, dims: int | Sequence[int] | None = None) -> Value:
-    listed = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    if dims is None:
+        dims = range(x.rank)
+    listed = [dims] if isinstance(dims, int) else dims
     asked = sorted({axis(dim, x.rank) for dim in listed}) if x.rank else []
     dropped = [dim for dim in asked if x.shape[dim] == 1]
     if x.rank - len(dropped) != b.traced.dim():  # Tracing knew more sizes to be 1.
