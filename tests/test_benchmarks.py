@@ -30,6 +30,15 @@ def test_one_command_measures_a_sweep(benchmarks, tmp_path):
     assert {path.name for path in tmp_path.glob("*.svg")} == {"compile.svg", "size.svg"}
 
 
+def test_one_command_shows_what_passes_gain():
+    chosen = "--only scaled_by_count two_selections --passes keep_scalars_in_kernels hoist_sizes plan_memory"
+    command = [sys.executable, ROOT / "benchmarks" / "passes.py", *shlex.split(chosen), "--rounds", "1"]
+    printed = subprocess.check_output(command, text=True)
+    assert "| `keep_scalars_in_kernels` | 1 |" in printed
+    assert "| `hoist_sizes` | GPU only |  |  |  | +1 |" in printed
+    assert "| `plan_memory` | needed for correctness |" in printed
+
+
 def test_peak_memory_is_seen_at_every_point_of_one_process():
     script = """
 import timing

@@ -1,6 +1,7 @@
 """Guards the loads that are in range only because a loop runs, since printers hoist them out of it.
 
-In `(x[:1] * x).sum()`, `x[0]` is the same at every step, and does not exist when there is none.
+In `(x[:1] * x).sum()`, `x[0]` is the same at every step, and does not exist when there is none. Keeping
+such a load inside its loop would keep all that depends on it there too, such as `x[:1].sum()`.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ def _guarded(may_be_zero: set[Symbol], conditions: dict[Expr, Expr], expr: Expr)
     if not isinstance(expr, Load | Index):
         return expr
     needed = [conditions[part] for part in walk(expr.children) if part in conditions] if conditions else []
-    if isinstance(expr, Load) and _may_be_missing(expr, may_be_zero):
-        needed.append(scalar.lift(expr.value.numel) > 0)
+    if isinstance(expr, Load):
+        needed += _unproven_ranges(expr, may_be_zero)
     if not needed:
         return expr
     condition = functools.reduce(operator.and_, dict.fromkeys(needed))
@@ -39,10 +40,12 @@ def _guarded(may_be_zero: set[Symbol], conditions: dict[Expr, Expr], expr: Expr)
     return guarded
 
 
-def _may_be_missing(load: Load, may_be_zero: set[Symbol]) -> bool:
-    return any(
-        positions.as_size(index) is not None
+def _unproven_ranges(load: Load, may_be_zero: set[Symbol]) -> list[Expr]:
+    """A test of each index that no loop moves, and that may be out of range when a loop is empty."""
+    return [
+        (index >= 0) & (index < extent)
+        for index, extent in zip(load.indices, load.value.shape, strict=True)
+        if positions.as_size(index) is not None
         and not may_be_zero.isdisjoint(extent.free_symbols)
         and not bounds.within(index, extent)
-        for index, extent in zip(load.indices, load.value.shape, strict=True)
-    )
+    ]

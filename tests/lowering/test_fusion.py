@@ -257,6 +257,15 @@ def test_a_load_that_only_its_loop_makes_safe_is_guarded():
     assert "[0] if (0 < u0) else 0" in ir_after("shape_reductions", scaled_by_first, torch.randn(8))
 
 
+def test_a_guard_tests_the_index_and_not_only_for_emptiness():
+    def scaled_by_second(x):
+        kept = x[x > 0].cumsum(0)
+        return (kept[1:2] * kept[1:]).sum()
+
+    text = ir_after("shape_reductions", scaled_by_second, torch.rand(8) + 1)
+    assert "[min(1, u0)] if (min(1, u0) < u0) else 0" in text
+
+
 def test_a_table_of_pairs_reads_its_columns_from_a_transposed_copy():
     def distances(a, b):
         return (a[:, None] - b).abs().sum(-1)

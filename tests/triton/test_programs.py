@@ -49,6 +49,13 @@ def test_the_first_of_no_elements_is_not_read(target):
     check(target, scaled_by_first, with_empty_selection(rows(3)))
 
 
+def test_a_weighted_sum_that_would_overflow_is_normalised_first(target):
+    def weighted(x):
+        return ((x / 1e38).softmax(1) * x).sum(1)
+
+    check(target, weighted, [*rows(9, (5, 2)), (torch.full((3, 9), 2e38),)])
+
+
 def test_a_count_bounded_by_one_that_is_no_longer_computed(target):
     def share(x):
         ones = x.new_ones(x[x > 0].shape[0], 1)
