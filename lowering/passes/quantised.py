@@ -31,10 +31,10 @@ def use_int8_kernels(program: ir.Program) -> None:
     if not any(value.dtype in BYTES for op in ops for value in ir.own_tensors_read(op)):
         return
     definitions = Definitions(program)
-    for op in definitions.maps.values():
-        if op.result.dtype in BYTES:
-            op.bodies[0] = definitions.whole_quantiser(op)
-            _stay_in_integers(op, definitions)
+    for each in definitions.maps.values():
+        if each.result.dtype in BYTES:
+            each.bodies[0] = definitions.whole_quantiser(each)
+            _stay_in_integers(each, definitions)
     remove_dead_code(program)
     readers = _readers(program)
     for block in list(ir.all_blocks(program.body)):

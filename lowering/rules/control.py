@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import fx
 
 from latebind.lowering import ir, scalar, sizes
 from latebind.lowering.builder import Builder
@@ -16,14 +15,7 @@ from latebind.lowering.rules.numbers import item
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Value, dense_strides
 
-
-class Subgraph(Protocol):
-    """A branch or a loop body. Calling it lowers it into the block being built."""
-
-    @property
-    def module(self) -> fx.GraphModule: ...
-
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]: ...
+Subgraph = Callable[[Sequence[Any]], list[Any]]
 
 
 def stored_condition(b: Builder, condition: Any) -> Expr:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
+
+from torch import fx
 
 from latebind.lowering import ir, scalar
 from latebind.lowering.builder import Builder
@@ -15,6 +17,16 @@ from latebind.lowering.sizes import Size
 from latebind.lowering.torch_private import formula
 from latebind.lowering.values import Value, dense_strides
 
+
+class LoopBody(Protocol):
+    """A subgraph, with the traced module that it lowers."""
+
+    @property
+    def module(self) -> fx.GraphModule: ...
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]: ...
+
+
 lowers("latebind::require")(assert_scalar)
 
 
@@ -24,7 +36,7 @@ def branch(b: Builder, condition: Any, then: Subgraph, otherwise: Subgraph, *ope
 
 
 @lowers("higher_order::latebind_loop")
-def loop(b: Builder, condition: Any, body: Subgraph, count: int, *operands: Any) -> list[Value]:
+def loop(b: Builder, condition: Any, body: LoopBody, count: int, *operands: Any) -> list[Value]:
     """An extent that changes is carried as an integer, ahead of the tensors."""
     initial, fixed = operands[:count], operands[count:]
     changing = _changing_extents(body, b.traced)
@@ -57,7 +69,7 @@ def loop(b: Builder, condition: Any, body: Subgraph, count: int, *operands: Any)
     return b.loop(first_test, start, [*symbols, *params], iteration)[len(symbols) :]
 
 
-def _changing_extents(body: Subgraph, results: Any) -> list[list[tuple[int, int]]]:
+def _changing_extents(body: LoopBody, results: Any) -> list[list[tuple[int, int]]]:
     """Groups of (tensor, dimension) that change together. Tracing named them apart inside and after."""
     groups: dict[Any, list[tuple[int, int]]] = {}
     params = body.module.graph.find_nodes(op="placeholder")
