@@ -21,7 +21,8 @@ def room(function, most=100, capacity=None):
     flat = flatten_program(program := export(function, most))
     lowered = plan(flat.graph, flat.constant_inputs)
     signature = building.describe(program, flat, lowered, "cpu", container.Blobs(), ())["signature"]
-    (planned,) = memory.plan_outputs(signature, lowered, capacity)
+    capacities = memory.checked_capacities(capacity, signature["outputs"])
+    (planned,) = memory.plan_outputs(signature, lowered, capacities)
     return planned["basis"], planned["sizes"]
 
 
