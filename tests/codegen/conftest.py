@@ -19,9 +19,10 @@ def plan():
 
         def compiler(graph, options, constant_inputs=()):
             if target == "cpu":
-                programs.append(_pipeline.plan_for_cpu(graph, constant_inputs))
+                programs.append(_pipeline.plan(graph, constant_inputs))
             else:
-                programs.append(_triton.plan(graph, constant_inputs, torch.device("cpu")))
+                gpu = _triton.target_for(torch.device("cpu"))
+                programs.append(_pipeline.plan(graph, constant_inputs, gpu))
             return lambda arguments: interpret(programs[0], arguments)
 
         compile_afresh(function, Options(), compiler)(*args)
