@@ -56,6 +56,19 @@ class Int8Linear(nn.Module):
         return x @ ops.dequantize_per_tensor(self.weight, 0.001, 0, *limits).T
 
 
+def unused_indices(x: Tensor) -> Tensor:
+    return x.exp().cummax(0).values
+
+
+def two_results(x: Tensor) -> tuple[Tensor, Tensor]:
+    shared = x.sin()
+    return shared + 1, shared * 2
+
+
+def positive_sum(x: Tensor) -> Tensor:
+    return x[x > 0].sum()
+
+
 def scaled_by_count(x: Tensor) -> Tensor:
     return x * (x > 0).sum().item()
 
@@ -85,6 +98,9 @@ def _small(model: Callable[[], Any], rows: int, *shape: int) -> Workload:
 # For a pass that the workloads give little to do: a program of the kind that it exists for.
 EXAMPLES: dict[str, tuple[str, Workload]] = {
     "int8_linear": ("use_int8_kernels", _small(Int8Linear, 64, 512)),
+    "unused_indices": ("remove_dead_code", _small(lambda: unused_indices, 2000, 512)),
+    "two_results": ("merge_maps", _small(lambda: two_results, 1_000_000)),
+    "positive_sum": ("fuse_filters", _small(lambda: positive_sum, 500_000)),
     "scaled_by_count": ("keep_scalars_in_kernels", _small(lambda: scaled_by_count, 100_000)),
     "rare_and_costly": ("short_circuit_filters", _small(lambda: rare_and_costly, 500_000)),
     "pairwise_distances": ("pack_operands", _small(lambda: pairwise_distances, 1000, 4)),
