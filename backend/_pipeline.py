@@ -13,8 +13,10 @@ from torch.fx import GraphModule
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind import _cpu, _progress
 from latebind._boundary.sparse import SparseSplit, split_off_sparse
+from latebind._dump import Dump
 from latebind._eager import in_aten
 from latebind._options import Options
+from latebind.codegen import triton
 from latebind.codegen.cpp import print_program
 from latebind.lowering import fallbacks, ir
 from latebind.lowering.boundary import lower_graph
@@ -59,10 +61,12 @@ def compile_aten_graph(
     gpu = first_gpu(graph)
     if options.target == "triton" or (options.target is None and gpu is not None):
         return _compile_for_triton(graph, options, constant_inputs, gpu or CPU)
-    program = plan(graph, constant_inputs)
+    dump = Dump(graph)
+    program = plan(graph, constant_inputs, CPP, dump.stage)
     if options.fallback == "error":
         _refuse_fallbacks(program)
     code = print_program(program)
+    dump.code(code)
     frozen = [position for position in constant_inputs if isinstance(program.body.params[position], Value)]
     with _progress.stage("building C++"):
         run = _with_constant_outputs(_cpu.load(code, program.constants, frozen), program.body.yielded)
@@ -124,10 +128,14 @@ def _compile_for_triton(
     from latebind import _triton
 
     _triton.check_can_run(device)
-    program = plan(graph, constant_inputs, _triton.target_for(device))
+    dump = Dump(graph)
+    program = plan(graph, constant_inputs, _triton.target_for(device), dump.stage)
     if options.fallback == "error":
         _refuse_fallbacks(program)
-    code, loaded = _triton.build(program, device, replays=options.mode in ("reduce-overhead", "max-autotune"))
+    code = triton.print_program(program, device)
+    dump.code(code)
+    replays = options.mode in ("reduce-overhead", "max-autotune")
+    loaded = _triton.LoadedProgram(code, program.constants, device, replays)
     run = _with_constant_outputs(loaded, program.body.yielded)
     return CompiledGraph(program, code.source, code.kernel_names, run, code.host_reads)
 

@@ -17,16 +17,15 @@ import triton.language as tl
 from latebind._aten_fallback import aten_fallback
 from latebind._torch_private.reinterpretation import reinterpret_tensor
 from latebind.codegen import cache
-from latebind.codegen.triton import TritonProgram, print_program
-from latebind.lowering import ir
+from latebind.codegen.triton import TritonProgram
 from latebind.lowering.errors import SetupError
-from latebind.lowering.library.random_numbers import DRAWS
+from latebind.lowering.library import ROUTINES
 from latebind.lowering.targets import Target
 from latebind.runtime_ext.gpu import queues
 from latebind.runtime_ext.gpu.call import Call, Setting
 from latebind.runtime_ext.gpu.kernel import Kernel
 
-_MISSING_ROUTINES = ("attention", "dense_ranks", "read_clock", "segment_matmul", "segment_outer_sum", *DRAWS)
+_MISSING_ROUTINES = tuple(name for name, routine in ROUTINES.items() if not routine.on_gpu)
 
 
 def check_can_run(device: torch.device) -> None:
@@ -46,11 +45,6 @@ def target_for(device: torch.device) -> Target:
     # Dynamo guards on this setting, so a change compiles again.
     deterministic = torch.are_deterministic_algorithms_enabled()
     return Target(device, is_gpu=True, deterministic=deterministic, missing_routines=_MISSING_ROUTINES)
-
-
-def build(program: ir.Program, device: torch.device, replays: bool) -> tuple[TritonProgram, LoadedProgram]:
-    code = print_program(program, device)
-    return code, LoadedProgram(code, program.constants, device, replays)
 
 
 def compiler_threads() -> ThreadPoolExecutor:

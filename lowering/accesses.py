@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from latebind.lowering import ir, placement, positions, scalar, sizes
 from latebind.lowering.expr import Division, Expr, Load, Var, walk
 from latebind.lowering.sizes import Size
@@ -35,3 +37,10 @@ def ordered_vars(op: ir.Scatter) -> list[Var]:
         return any(step is not None and (sizes.at_most(1, step) or sizes.at_most(step, -1)) for step in steps)
 
     return [] if op.unique else [var for var in op.vars if not is_index(var)]
+
+
+def row_widths(var: Var, roots: Sequence[Expr]) -> list[Size]:
+    """The widths at which a flat loop can run as rows and columns, so that it divides once for each row."""
+    divisors = [e.divisor for e in walk(roots) if isinstance(e, Division) and e.position is var]
+    multiples = (var.extent, *divisors)
+    return [d for d in divisors if all(sizes.exact_quotient(size, d) is not None for size in multiples)]

@@ -14,7 +14,6 @@ from torch import Tensor
 from latebind.lowering import ir, sizes
 from latebind.lowering.evaluator import Evaluator, raise_failure
 from latebind.lowering.expr import Expr, vars_of
-from latebind.lowering.library import ROUTINES
 from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.values import Storage, Value, dense_strides
 
@@ -120,7 +119,7 @@ class _Machine:
             case ir.Call():
                 shapes = [self.ints(result.shape) for result in op.results]
                 for result, content in zip(
-                    op.results, ROUTINES[op.routine](shapes, **self.read(op.arguments)), strict=True
+                    op.results, op.description.reference(shapes, **self.read(op.arguments)), strict=True
                 ):
                     self.define(result, content)
             case ir.Fallback():

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, TypeAlias
 from latebind.lowering import expr
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import Expr, Failure, Var, vars_of
+from latebind.lowering.library import ROUTINES
+from latebind.lowering.library.registry import Routine
 from latebind.lowering.sizes import Size, Symbol
 from latebind.lowering.values import Storage, Value
 
@@ -183,12 +185,15 @@ class Call(Op):
 
     routine: str
     arguments: dict[str, Any]
-    impure: bool = False  # it draws random numbers or reads a clock
     operand_fields = ("arguments",)
 
     @property
+    def description(self) -> Routine:
+        return ROUTINES[self.routine]
+
+    @property
     def has_effects(self) -> bool:
-        return self.impure
+        return self.description.draws or self.description.is_impure
 
 
 @dataclass(eq=False)

@@ -12,12 +12,10 @@ import torch
 
 from latebind.lowering import dtypes, sizes
 from latebind.lowering.bounds import is_nonnegative, within
-from latebind.lowering.bounds import of as _bounds_of
 from latebind.lowering.expr import ORIGIN, Affine, Apply, Const, Division, Expr, Var
 from latebind.lowering.sizes import Size, SizeLike
 
 Terms = dict[Expr, Size]
-bounds = _bounds_of  # for codegen
 
 
 def from_size(size: SizeLike) -> Expr:

@@ -14,7 +14,6 @@ from latebind import _cli, _options, _triton
 from latebind._pipeline import plan
 from latebind._registration import compile_afresh
 from latebind.codegen import cpp, triton
-from latebind.codegen.dump import loop_ir_text
 from latebind.lowering.boundary import lower_graph
 from latebind.lowering.interpreter import interpret
 from latebind.lowering.passes import optimise
@@ -63,7 +62,7 @@ def stages_of(function, *args):
         program = lower_graph(graph)
         record("lowered", program)
         optimise(program, after=record)
-        stages["loops"] = loop_ir_text(program, "cpu")
+        stages["loops"] = cpp.print_program(program).loop_ir
         stages["cpp"] = cpp.print_program(program).source
         device = torch.device("cpu")
         stages["triton"] = triton.print_program(plan(graph, (), _triton.target_for(device)), device).source

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import sys
 import threading
@@ -182,6 +183,7 @@ class _Attempts:
             stack.callback(snapshot.restore)
             self._first_call.preset()
             for context in (
+                _without_collection(),
                 _setting(active, RegionTracer(recorder)),
                 _setting(interruptions.raised, raised),
                 _setting(interruptions.entry_frame, sys._getframe()),
@@ -249,6 +251,18 @@ class _Attempts:
         if (origin := self._readings.last_opaque) is not None:
             advice += f"\nNor can it follow `{origin.call}` ({origin.location}). {origin.advice}"
         return CaptureError(problem, origin_of(error) or self._location, advice)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector runs others' callbacks and finalizers at any point, and those would be traced too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ from pathlib import Path
 from torch.export import ExportedProgram
 
 from latebind import _pipeline, _progress
+from latebind._dump import Dump
 from latebind._mobile import delegate, memory, pte, schema
 from latebind._package import building, container, cpu_code, machines, summary, undo
 from latebind.codegen.cpp import print_program
+from latebind.lowering import ir
 from latebind.lowering.errors import CompileError
 
 
@@ -43,13 +45,16 @@ def to_executorch(
     with building.own_errors():
         flat, blobs = building.flatten(program), container.Blobs()
         memory.require_maxima(flat)
-        lowered = _pipeline.plan(flat.graph, flat.constant_inputs, cpu_code.target_of(flat))
+        dump = Dump(flat.graph)
+        lowered = _pipeline.plan(flat.graph, flat.constant_inputs, cpu_code.target_of(flat), dump.stage)
         spared = undo.protect_state(flat, lowered, host_may_fail=True)  # An output may exceed its capacity.
         manifest = building.describe(program, flat, lowered, target, blobs, spared)
     capacities = memory.checked_capacities(capacity, manifest["signature"]["outputs"])
     with building.own_errors():
         outputs = memory.plan_outputs(manifest["signature"], lowered, capacities)
-        model = delegate.Model(machine, print_program(lowered), manifest)
+        printed = print_program(lowered)
+        dump.code(printed)
+        model = delegate.Model(machine, printed, manifest)
         code = model.build().read_bytes()
         library, sources = pte.library_beside(path), pte.sources_beside(path)
         manifest["architecture"] = machine.architecture
@@ -57,7 +62,7 @@ def to_executorch(
             "version": pte.PAYLOAD_VERSION,
             "model": model.id,
             "level": model.level,
-            "draws": model.draws,
+            "draws": any(isinstance(op, ir.Call) and op.description.draws for op in ir.all_ops(lowered.body)),
             "library": library.name,
             "library_fingerprint": pte.fingerprint(code),
             "sources": sources.name,

@@ -63,7 +63,6 @@ class Model:
         self._kernel_files = machine.compiler.files_for(code.source, runtime_ext.SOURCES, code.needs)
         texts = [path.read_text(encoding="utf-8") for path in self._kernel_files]
         self.id = cache.key_of(code.source, json.dumps(self._interface))[:16]
-        self.draws = runtime_ext.KERNELS / "random.cpp" in self._kernel_files
         self.level = machine.usual_level
         found = (match[1] or match[2] for text in texts for match in _XNNPACK_FUNCTION.finditer(text))
         self._functions = sorted({f"xnn_{name}" for name in found})

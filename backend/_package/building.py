@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind import _progress
+from latebind._dump import Dump
 from latebind._export.flatten import FlatProgram, flatten_program
 from latebind._package import container, cpu_code, interface, machines, undo
 from latebind._package.convention import Convention
@@ -39,10 +40,11 @@ def package(program: ExportedProgram, path: str | os.PathLike[str], target: str 
     builder = _builder(target)
     with own_errors():
         flat, blobs = flatten(program), container.Blobs()
-        lowered = plan(flat.graph, flat.constant_inputs, builder.target_of(flat))
+        dump = Dump(flat.graph)
+        lowered = plan(flat.graph, flat.constant_inputs, builder.target_of(flat), dump.stage)
         spared = () if target == "cuda" else undo.protect_state(flat, lowered, host_may_fail=False)
         manifest = describe(program, flat, lowered, target, blobs, spared)
-        manifest |= builder.add_code(flat, lowered, blobs)
+        manifest |= builder.add_code(flat, lowered, blobs, dump)
     container.write(path, manifest, blobs)
     return path
 
@@ -112,7 +114,9 @@ class _Builder(Protocol):
 
     def target_of(self, flat: FlatProgram) -> Target: ...
 
-    def add_code(self, flat: FlatProgram, program: ir.Program, blobs: container.Blobs) -> container.Json: ...
+    def add_code(
+        self, flat: FlatProgram, program: ir.Program, blobs: container.Blobs, dump: Dump
+    ) -> container.Json: ...
 
 
 def _builder(target: str) -> _Builder:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from latebind import _cpu, runtime_ext
+from latebind._dump import Dump
 from latebind._export.flatten import FlatProgram
 from latebind._package.container import Blobs, Json
 from latebind._package.machines import EXECUTORCH_LIBRARIES, Machine
@@ -34,9 +35,10 @@ class Builder:
     machine: Machine
     target_of = staticmethod(target_of)
 
-    def add_code(self, flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
+    def add_code(self, flat: FlatProgram, program: ir.Program, blobs: Blobs, dump: Dump) -> Json:
         """Returns the members of the manifest that locate it."""
         machine, printed = self.machine, print_program(program)
+        dump.code(printed)
         bundled = _xnnpack(machine) if _uses_xnnpack(program, machine.architecture) else {}
         with ThreadPoolExecutor(len(machine.levels) + 1) as pool:
             code = {
@@ -69,11 +71,9 @@ def c_library(machine: Machine) -> Path:
 
 def _uses_xnnpack(program: ir.Program, architecture: str) -> bool:
     def may_use(call: ir.Call) -> bool:
-        if call.routine in ("matmul", "convolution") and architecture == "x86_64":
-            return False  # Our own kernels are faster there.
-        if call.routine == "segment_matmul":
+        if architecture not in call.description.xnnpack_on:
             return False
-        return bool(call.arguments.get("frozen")) and call.results[0].dtype != torch.float64
+        return bool(call.arguments.get("frozen")) and call.result.dtype != torch.float64
 
     return any(may_use(op) for op in ir.all_ops(program.body) if isinstance(op, ir.Call))
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from latebind import _triton
+from latebind._dump import Dump
 from latebind._export.flatten import FlatProgram
 from latebind._package.container import Blobs, Json
 from latebind._pipeline import first_gpu
@@ -38,10 +39,11 @@ def target_of(flat: FlatProgram) -> Target:
     return _triton.target_for(first_gpu(flat.graph) or CPU)
 
 
-def add_code(flat: FlatProgram, program: ir.Program, blobs: Blobs) -> Json:
+def add_code(flat: FlatProgram, program: ir.Program, blobs: Blobs, dump: Dump) -> Json:
     """Returns the members of the manifest that locate it."""
     device = first_gpu(flat.graph) or CPU
     code = print_program(program, device)
+    dump.code(code)
     kernels = list(dict.fromkeys(_triton.execute(code.source)["KERNELS"]))
     with _triton.compiler_threads() as pool:
         built = [list(pool.map(_variants, kernels, [each] * len(kernels))) for each in _CAPABILITIES]

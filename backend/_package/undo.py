@@ -74,7 +74,7 @@ def _save_first(body: ir.Block, scatter: ir.Scatter) -> None:
     body.ops[at:at] = [
         ir.Allocate([], starts.storage, location=scatter.location),
         ir.Map([starts], [start], location=scatter.location),
-        ir.Call([], "save_for_undo", arguments, impure=True, location=scatter.location),
+        ir.Call([], "save_for_undo", arguments, location=scatter.location),
         ir.Free([], starts.storage),
     ]
 

@@ -10,7 +10,7 @@ import torch
 
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.kernels import KernelFunction, KernelText, print_kernel
-from latebind.codegen.cpp.routines import ROUTINES
+from latebind.codegen.cpp.routines import CALLS
 from latebind.codegen.cpp.source_file import source_file
 from latebind.codegen.cpp.statements import CppWriter
 from latebind.codegen.loops import host, terms
@@ -226,9 +226,9 @@ class _HostWriter(CppWriter):
         return f"{self.pointer(given)}_kept" if is_selection else self.pointer(given)
 
     def call_routine(self, call: host.CallRoutine) -> None:
-        routine, self._routine_numbers = ROUTINES[call.op.routine], call.numbers
-        self.headers.add(routine.header)
-        self.call(*routine.call(self, call.op, **call.op.arguments))
+        op, self._routine_numbers = call.op, call.numbers
+        self.headers.add(op.description.header)
+        self.call(*CALLS[op.routine](self, op, **op.arguments))
 
     def call_aten(self, call: host.CallAten) -> None:
         given, results = f"given{call.number}", f"results{call.number}"

@@ -3,14 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 Shapes = Sequence[Sequence[int]]
+Reference = Callable[..., Sequence[Tensor]]
 
-ROUTINES: dict[str, Callable[..., Sequence[Tensor]]] = {}
+
+@dataclass(frozen=True)
+class Routine:
+    """All that the compiler knows of a routine, beside how each target writes its call."""
+
+    # What it computes. The interpreter runs this.
+    reference: Reference
+    # The header of the C++ runtime that declares it.
+    header: str
+    # Whether the GPU's library has it. If not, rules write it as loops, or leave it to ATen.
+    on_gpu: bool = True
+    # Whether it takes from the random generator.
+    draws: bool = False
+    # Whether it reads or changes anything else that is not its operand or result.
+    is_impure: bool = False
+    # The message of the RuntimeError that it raises for bad data, if it can.
+    failure: str | None = None
+    # The architectures on which it runs in XNNPACK when its weights are frozen, in any dtype but float64.
+    xnnpack_on: tuple[str, ...] = ()
 
 
-def routine(reference: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-    ROUTINES[reference.__name__] = reference
-    return reference
+ROUTINES: dict[str, Routine] = {}
+
+
+def routine(header: str, **facts: Any) -> Callable[[Reference], Reference]:
+    def register(reference: Reference) -> Reference:
+        ROUTINES[reference.__name__] = Routine(reference, header, **facts)
+        return reference
+
+    return register

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from latebind.lowering import bounds, ir, placement, positions, scalar, sizes
-from latebind.lowering.accesses import jumps
-from latebind.lowering.expr import Division, Expr, Load, Var, can_fail, indices_of, loads, walk
+from latebind.lowering.accesses import jumps, row_widths
+from latebind.lowering.expr import Expr, Load, Var, can_fail, indices_of, loads
 from latebind.lowering.placement import Loop
 from latebind.lowering.values import Value, dense_strides
 
@@ -29,7 +29,10 @@ def _copies_for(op: ir.Op) -> list[ir.Map]:
             return []
         op.bodies[0], copies = _packed(op, op.bodies[0], op.vars)
         return copies
-    if isinstance(op, ir.Filter) and (width := _row_width(op)) is not None:
+    if (
+        isinstance(op, ir.Filter)
+        and (width := next(iter(row_widths(op.var, [op.predicate])), None)) is not None
+    ):
         row, column = Var(-1, sizes.floor_div(op.var.extent, width)), Var(-2, width)
         by_rows = scalar.substitute(op.predicate, {op.var: row * width + column})
         predicate, copies = _packed(op, by_rows, (row, column))
@@ -38,12 +41,6 @@ def _copies_for(op: ir.Op) -> list[ir.Map]:
             op.predicate = scalar.substitute(predicate, flat)
         return copies
     return []
-
-
-def _row_width(op: ir.Filter) -> sizes.Size | None:
-    divisors = {e.divisor for e in walk([op.predicate]) if isinstance(e, Division) and e.position is op.var}
-    width = divisors.pop() if len(divisors) == 1 else None
-    return width if width is not None and sizes.exact_quotient(op.var.extent, width) is not None else None
 
 
 def _packed(op: ir.Op, body: Expr, loops: Sequence[Var]) -> tuple[Expr, list[ir.Map]]:

@@ -13,6 +13,4 @@ from latebind.lowering.values import Value
 @lowers("latebind::read_clock")
 def clock(b: Builder, monotonic: bool) -> Value:
     """As an effect, a read is not merged with another, moved past one, or hoisted out of a loop."""
-    return b.add(
-        ir.Call([b.value([], torch.int64)], "read_clock", {"monotonic": monotonic}, impure=True)
-    ).result
+    return b.add(ir.Call([b.value([], torch.int64)], "read_clock", {"monotonic": monotonic})).result

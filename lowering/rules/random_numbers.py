@@ -42,7 +42,7 @@ def draw(b: Builder, routine: str, shape: Shape, order: Sequence[int], of: torch
         raise Unsupported("it is random")
     extents = [b.extent(shape[dim]) for dim in order]
     check_allocatable(b, extents, of)
-    drawn = b.add(ir.Call([b.value([sizes.product(extents)], of)], routine, how, impure=True)).result
+    drawn = b.add(ir.Call([b.value([sizes.product(extents)], of)], routine, how)).result
     return permute(b, reshape(b, drawn, extents), [order.index(dim) for dim in range(len(order))])
 
 

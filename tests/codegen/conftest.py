@@ -6,7 +6,7 @@ import torch
 from latebind import _pipeline, _triton
 from latebind._options import Options
 from latebind._registration import compile_afresh
-from latebind.codegen.dump import loop_ir_text
+from latebind.codegen import cpp, triton
 from latebind.lowering.interpreter import interpret
 
 
@@ -37,7 +37,13 @@ def loop_ir(plan):
     """The text of each kernel by its name, and of the host program as "host"."""
 
     def texts(target, function, *args):
-        parts = loop_ir_text(plan(target, function, *args), target).rstrip().split("\n\n")
+        program = plan(target, function, *args)
+        code = (
+            cpp.print_program(program)
+            if target == "cpu"
+            else triton.print_program(program, torch.device("cpu"))
+        )
+        parts = code.loop_ir.rstrip().split("\n\n")
         return {re.match(r"(?:kernel )?(\w+)", part)[1]: part + "\n" for part in parts}
 
     return texts

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import logging
 import time
 import timeit
@@ -64,6 +65,18 @@ def test_a_clock_in_a_tuple_is_refused():
     clocks = (time.time,)
     with pytest.raises(latebind.CaptureError, match=r"`time\.time` in a tuple"):
         latebind.export(lambda x: x * clocks[0](), (X,), check=False)
+
+
+def test_a_callback_of_the_garbage_collector_is_not_traced():
+    times, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda *_: times.append(time.perf_counter()))
+    gc.set_threshold(100, 10**6, 10**6)
+    try:
+        latebind.export(lambda x: x[x > 0].sum(), (X,))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert {type(each) for each in times} == {float} and gc.isenabled()
 
 
 def waits(x):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from latebind._capture.operators import segment_attention
 from latebind.lowering.library import ROUTINES
-from latebind.lowering.library.random_numbers import DRAWS
 from latebind.runtime_ext.gpu import library
 
 
@@ -185,10 +184,10 @@ def test_unique_rows(target):
     check(target, distinct, with_empty_selection(rows(2, (2500, 5))))
 
 
-def test_every_library_routine_is_implemented_or_lowered_around():
-    made_by_a_cpu_pass = {"int8_linear", "int8_convolution"}
-    lowered_around = {"attention", "dense_ranks", "segment_matmul", "segment_outer_sum", *DRAWS}
-    assert set(ROUTINES) - set(library.__all__) == lowered_around | made_by_a_cpu_pass
+def test_the_library_has_the_routines_that_are_described_as_on_a_gpu():
+    assert {name for name, routine in ROUTINES.items() if routine.on_gpu} == set(ROUTINES) & set(
+        library.__all__
+    )
 
 
 def test_convolutions_and_their_gradients(target):

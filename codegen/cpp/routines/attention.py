@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.codegen.cpp.routines.registry import Host, routine
+from latebind.codegen.cpp.routines.registry import Host, prints_call
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
 
-@routine("attention.h")
+@prints_call
 def attention(
     host: Host, op: ir.Call, q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causal: bool
 ) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp.routines.epilogue import epilogue_argument
-from latebind.codegen.cpp.routines.registry import Host, optional, routine
+from latebind.codegen.cpp.routines.registry import Host, optional, prints_call
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -16,7 +16,7 @@ def _geometry(host: Host, transposed: bool, groups: Any, **per_dim: Any) -> str:
     return f"ConvolutionGeometry{{{', '.join(fields)}}}"
 
 
-@routine("convolution.h")
+@prints_call
 def convolution(
     host: Host,
     op: ir.Call,
@@ -32,7 +32,7 @@ def convolution(
     return host.typed("convolution", images), ["host", *views, *rest, *epilogue_argument(host, epilogue)]
 
 
-@routine("convolution_gradient.h")
+@prints_call
 def convolution_weight_gradient(host: Host, op: ir.Call, grad: Value, images: Value, **how: Any) -> Any:
     views = map(host.view, (op.result, grad, images))
     return host.typed(op.routine, images), ["host", *views, _geometry(host, False, **how)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.codegen.cpp.routines.registry import ROUTINES, Host, Routine
+from latebind.codegen.cpp.routines.registry import CALLS, Host
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -16,4 +16,4 @@ def _fourier(host: Host, op: ir.Call, rows: Value, **how: Any) -> Any:
 
 
 for _name in ("fft_complex", "fft_real_forward", "fft_real_inverse"):
-    ROUTINES[_name] = Routine("fft.h", _fourier)
+    CALLS[_name] = _fourier

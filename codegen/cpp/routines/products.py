@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp.routines.epilogue import epilogue_argument
-from latebind.codegen.cpp.routines.registry import Host, optional, routine
+from latebind.codegen.cpp.routines.registry import Host, optional, prints_call
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
 
-@routine("matmul.h")
+@prints_call
 def matmul(
     host: Host, op: ir.Call, left: Value, right: Value, bias: Value | None, frozen: bool, epilogue: Any = None
 ) -> Any:
@@ -19,7 +19,7 @@ def matmul(
     return host.typed("matmul", left), ["host", *views, *rest]
 
 
-@routine("segment_products.h")
+@prints_call
 def segment_matmul(
     host: Host, op: ir.Call, rows: Value, matrices: Value, offsets: Value, frozen: bool
 ) -> Any:
@@ -32,7 +32,7 @@ def segment_matmul(
     ]
 
 
-@routine("segment_products.h")
+@prints_call
 def segment_outer_sum(host: Host, op: ir.Call, left: Value, right: Value, offsets: Value) -> Any:
     views = map(host.view, (op.result, left, right))
     return host.typed("segment_outer_sum", left), ["host", *views, host.pointer(offsets)]

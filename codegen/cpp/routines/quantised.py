@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from latebind.codegen.cpp import syntax
-from latebind.codegen.cpp.routines.registry import Host, optional, routine
+from latebind.codegen.cpp.routines.registry import Host, optional, prints_call
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
@@ -42,12 +42,12 @@ def _operands(host: Host, op: ir.Call) -> list[str]:
     ]
 
 
-@routine("int8_linear.h")
+@prints_call
 def int8_linear(host: Host, op: ir.Call, **_: Any) -> Any:
     return f"int8::linear<{syntax.element_type(op.result.dtype)}>", _operands(host, op)
 
 
-@routine("int8_convolution.h")
+@prints_call
 def int8_convolution(host: Host, op: ir.Call, groups: Any, **given: Sequence[Any]) -> Any:
     pairs = (syntax.braced(map(host.number, given[name][1:])) for name in ("stride", "padding", "dilation"))
     geometry = f"int8::Geometry{syntax.braced([*pairs, host.number(groups)])}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -29,18 +28,15 @@ class Host(Protocol):
         """A pointer to a new `WeightCache` of the instance, or null."""
 
 
-@dataclass(frozen=True)
-class Routine:
-    header: str
-    # From the host, the call and its arguments by name: the function, and its arguments.
-    call: Callable[..., tuple[str, list[str]]]
+# From the host, the call and its arguments by name: the C++ function, and its arguments.
+CallPrinter = Callable[..., tuple[str, list[str]]]
+
+CALLS: dict[str, CallPrinter] = {}
 
 
-ROUTINES: dict[str, Routine] = {}
-
-
-def routine(header: str) -> Callable[[Callable[..., Any]], None]:
-    return lambda call: ROUTINES.update({call.__name__: Routine(header, call)})
+def prints_call(printer: CallPrinter) -> None:
+    """For the routine of the same name."""
+    CALLS[printer.__name__] = printer
 
 
 def optional(host: Host, value: Value | None) -> str:

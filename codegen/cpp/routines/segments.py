@@ -5,19 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp import syntax
-from latebind.codegen.cpp.routines.registry import ROUTINES, Host, Routine, routine
+from latebind.codegen.cpp.routines.registry import CALLS, Host, prints_call
 from latebind.lowering import ir
-from latebind.lowering.library.segments import BAD_OFFSETS
 from latebind.lowering.values import Value
 
 
-@routine("segments.h")
+@prints_call
 def checked_offsets(host: Host, op: ir.Call, offsets: Value, total: Any) -> Any:
-    message = syntax.string(syntax.located(BAD_OFFSETS, op.location))
+    message = syntax.string(syntax.located(str(op.description.failure), op.location))
     return "checked_offsets", [host.pointer(op.result), host.view(offsets), host.number(total), message]
 
 
-@routine("segments.h")
+@prints_call
 def segment_ids(host: Host, op: ir.Call, offsets: Value) -> Any:
     ids = [host.pointer(op.result), host.number(op.result.numel)]
     return "segment_ids", ["host", *ids, host.pointer(offsets), host.number(offsets.numel - 1)]
@@ -32,5 +31,5 @@ def _attention(
     return host.typed(op.routine, op.result), ["host", *views, *offsets, *how]
 
 
-ROUTINES["segment_attention"] = Routine("attention.h", _attention)
-ROUTINES["segment_attention_backward"] = Routine("attention_backward.h", _attention)
+CALLS["segment_attention"] = _attention
+CALLS["segment_attention_backward"] = _attention

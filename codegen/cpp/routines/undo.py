@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.codegen.cpp.routines.registry import Host, routine
+from latebind.codegen.cpp.routines.registry import Host, prints_call
 from latebind.lowering import ir
 from latebind.lowering.values import Value
 
 
-@routine("undo.h")
+@prints_call
 def save_for_undo(host: Host, op: ir.Call, state: Value, starts: Value, length: int) -> Any:
     saved = [host.pointer(state), host.number(state.numel)]
     return op.routine, ["host", *saved, host.pointer(starts), *map(host.number, (starts.numel, length))]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latebind.codegen.schedule.nests import Nest
-from latebind.lowering import placement, positions, scalar
+from latebind.lowering import bounds, placement, positions, scalar
 from latebind.lowering.expr import (
     ORIGIN,
     TRUE,
@@ -60,7 +60,7 @@ def summed_rows(group: Sequence[Reduce], placements: Placements) -> list[Gathere
 
 
 def _is_safe_anywhere(start: Expr) -> bool:
-    return not can_fail(start) and all(positions.within(x.indices[0], x.value.numel) for x in loads([start]))
+    return not can_fail(start) and all(bounds.within(x.indices[0], x.value.numel) for x in loads([start]))
 
 
 def _row(value: Value, address: Expr, outer: Var) -> GatheredRow | None:

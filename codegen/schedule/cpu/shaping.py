@@ -8,7 +8,8 @@ from latebind.codegen.schedule import nests
 from latebind.codegen.schedule.cpu.vectorising import reductions_over, varying_with
 from latebind.codegen.schedule.nests import Nest
 from latebind.lowering import ir, positions, sizes
-from latebind.lowering.expr import Apply, Division, Load, Var, walk
+from latebind.lowering.accesses import row_widths
+from latebind.lowering.expr import Apply, Load, Var, walk
 
 _MOST_UNROLLED = 4
 
@@ -29,10 +30,8 @@ def cpu_nest(op: ir.Kernel) -> Nest:
 def _by_rows(nest: Nest) -> Nest:
     """A filter that needs its position's coordinates runs along each row, and divides only once for it."""
     (var,) = nest.vars
-    divisors = [e.divisor for e in walk(nest.expressions) if isinstance(e, Division) and e.position is var]
-    for width in divisors:
-        divides_all = all(sizes.exact_quotient(size, width) is not None for size in (var.extent, *divisors))
-        if divides_all and not sizes.at_most(width, _MOST_UNROLLED):
+    for width in row_widths(var, nest.expressions):
+        if not sizes.at_most(width, _MOST_UNROLLED):
             row, column = Var(-1, sizes.floor_div(var.extent, width)), Var(-2, width)
             return nest.with_loops((row, column), {var: row * width + column})
     return nest

@@ -28,7 +28,7 @@ from latebind.codegen.loops.terms import (
 from latebind.codegen.schedule.gpu.parameters import Parameters
 from latebind.codegen.schedule.gpu.scopes import GpuScope, Tile, branch_scope, enclosing
 from latebind.codegen.schedule.scope import Scope, count_uses, symbols_of
-from latebind.lowering import positions, sizes
+from latebind.lowering import bounds, positions, sizes
 from latebind.lowering.expr import (
     TRUE,
     Affine,
@@ -138,7 +138,7 @@ class ExpressionScheduler:
             term = Linear(scaled, self.narrow_size(expr.constant))
             if self.uses[expr] <= 1 and home is scope:
                 return term
-        elif isinstance(expr, Division) and (high := positions.bounds(expr.position)[1]) is not None:
+        elif isinstance(expr, Division) and (high := bounds.of(expr.position).high) is not None:
             self.parameters.reaches += [high, expr.divisor]
             divisor = self.narrow_size(sizes.maximum(expr.divisor, 1))
             function = "modulo" if expr.remainder else "quotient"
@@ -188,7 +188,7 @@ class ExpressionScheduler:
             case Affine(parts, constant):
                 scaled = [(self.value(atom, scope), self.size(scale)) for atom, scale in parts]
                 return Linear(scaled, self.size(constant))
-            case Division(position, divisor, remainder) if positions.bounds(position)[1] is None:
+            case Division(position, divisor, remainder) if bounds.of(position).high is None:
                 by = self.size(sizes.maximum(divisor, 1))
                 function = "modulo" if remainder else "quotient"
                 return Call(function, [self.value(position, scope), by], torch.int64)

@@ -7,21 +7,19 @@ import torch
 from latebind.codegen.loops import host, terms
 from latebind.codegen.loops.statements import If
 from latebind.codegen.loops.terms import Term
-from latebind.codegen.schedule.gpu import bounds, tiling
+from latebind.codegen.schedule.gpu import tiling
 from latebind.codegen.schedule.gpu.kernels import KernelBody, KernelScheduler, scan_accumulator
 from latebind.codegen.schedule.gpu.launches import LaunchScheduler
 from latebind.codegen.schedule.host import layout_of
 from latebind.codegen.schedule.nests import Nest, nest_of
 from latebind.lowering import ir
 from latebind.lowering.expr import Failure
-from latebind.lowering.library.segments import BAD_OFFSETS
 from latebind.lowering.sizes import Size
 from latebind.lowering.values import Storage, Value, storage_of
 
 
 def schedule(program: ir.Program, device: torch.device) -> host.GpuModule:
     """`device` is where the kernels run: the CPU, if they are interpreted."""
-    bounds.bypass_removed_sizes(program)
     scheduler = _GpuHost(program, device)
     module = scheduler.schedule()
     return host.GpuModule(
@@ -75,8 +73,8 @@ class _GpuHost(LaunchScheduler):
         call.windows = {
             item: self.window(item) for item in (*op.results, *op.operands) if isinstance(item, Value)
         }
-        if op.routine == "checked_offsets":
-            call.stamp = self.stamp([Failure(RuntimeError, BAD_OFFSETS, op.location)])
+        if (message := op.description.failure) is not None:
+            call.stamp = self.stamp([Failure(RuntimeError, message, op.location)])
         return call
 
     def fallback(self, op: ir.Fallback) -> None:

@@ -14,12 +14,12 @@ import torch
 from latebind.codegen.loops import host, terms
 from latebind.codegen.loops.statements import PART_LENGTH, STAMP, Block, Kernel, ReturnIf
 from latebind.codegen.loops.terms import Buffer, Extent, Local, Term
-from latebind.codegen.schedule.gpu import bounds, host_numbers
+from latebind.codegen.schedule.gpu import host_numbers
 from latebind.codegen.schedule.gpu.kernels import KernelBody, Posting, schedule_scalars
 from latebind.codegen.schedule.gpu.parameters import Parameters
 from latebind.codegen.schedule.host import HostScheduler
+from latebind.lowering import bounds, ir, sizes
 from latebind.lowering import expr as expressions
-from latebind.lowering import ir, sizes
 from latebind.lowering.errors import Location
 from latebind.lowering.expr import Expr, Failure
 from latebind.lowering.sizes import Size, Symbol
@@ -30,7 +30,7 @@ STATUS_READ = "to see whether a check failed"
 
 
 def _can_fail(op: ir.Op) -> bool:
-    if isinstance(op, ir.Check) or (isinstance(op, ir.Call) and op.routine == "checked_offsets"):
+    if isinstance(op, ir.Check) or (isinstance(op, ir.Call) and op.description.failure):
         return True
     return any(map(expressions.can_fail, op.expressions))
 
@@ -152,7 +152,7 @@ class LaunchScheduler(HostScheduler):
         self.slots, self.may_have_failed = slots, self.may_have_failed or may_have_failed
 
     def ensure_bounded(self, *needed: Size) -> None:
-        unbounded = [size for size in needed if not bounds.is_worth_bounding(size, self.slots)]
+        unbounded = [size for size in needed if not bounds.has_linear_bound(size, self.slots)]
         self.learn(unbounded, "a size has no bound worth allocating for")
 
     def capacity(self, size: Size) -> Term:
