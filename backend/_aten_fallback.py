@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import fallbacks, ir
-from latebind.lowering.expr import Expr
-from latebind.lowering.interpreter import results_of
-from latebind.lowering.values import Value, dense_order
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.interpreter import results_of
+from latebind.lowering.tensor_ir.printer import operator_name
+from latebind.lowering.tensor_ir.values import Value, dense_order
 
 
 def aten_fallback(op: ir.Fallback) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
@@ -59,5 +60,5 @@ def _is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
 def _disagreement(op: ir.Fallback, got: str, traced: str) -> RuntimeError:
     where = f"\n{op.location.describe()}" if op.location else ""
     return RuntimeError(
-        f"{fallbacks.name(op.target)} returned {got}, but its fake function gave {traced}{where}"
+        f"{operator_name(op.target)} returned {got}, but its fake function gave {traced}{where}"
     )

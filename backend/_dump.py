@@ -11,9 +11,9 @@ from torch.fx import GraphModule
 from latebind._torch_private.logs import output_code
 from latebind.codegen.cpp import CppProgram
 from latebind.codegen.loops.text import PrintedProgram
-from latebind.lowering import ir
 from latebind.lowering.errors import SetupError
-from latebind.lowering.printer import program_text
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.printer import program_text
 
 
 class Dump:

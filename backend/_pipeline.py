@@ -18,15 +18,17 @@ from latebind._eager import in_aten
 from latebind._options import Options
 from latebind.codegen import triton
 from latebind.codegen.cpp import print_program
-from latebind.lowering import fallbacks, ir
-from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError, Location, SetupError
-from latebind.lowering.expr import Expr
+from latebind.lowering.frontend import fallbacks
+from latebind.lowering.frontend.registry import native_operators
+from latebind.lowering.frontend.whole_graph import lower_graph
 from latebind.lowering.passes import Observer, optimise
-from latebind.lowering.registry import native_operators
 from latebind.lowering.targets import CPP, Target
-from latebind.lowering.values import CPU, Value
-from latebind.lowering.verifier import verify
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.printer import operator_name
+from latebind.lowering.tensor_ir.values import CPU, Value
+from latebind.lowering.tensor_ir.verifier import verify
 
 __all__ = ["CompiledGraph", "compile_aten_graph", "native_operators"]
 
@@ -79,7 +81,7 @@ def _compile_dense_part(
     split: SparseSplit, options: Options, constant_inputs: Collection[int]
 ) -> CompiledGraph:
     calls = [
-        (fallbacks.name(node.target), Location.from_stack_trace(node.meta.get("stack_trace")))
+        (operator_name(node.target), Location.from_stack_trace(node.meta.get("stack_trace")))
         for node in split.sparse_calls
     ]
     if options.fallback == "error":

@@ -37,7 +37,7 @@ from latebind._pipeline import first_gpu, plan
 from latebind.codegen import cpp, triton
 from latebind.lowering.passes import passes_in, steps_for
 from latebind.lowering.targets import CPP
-from latebind.lowering.values import CPU
+from latebind.lowering.tensor_ir.values import CPU
 
 ROUNDS, ROUND_SECONDS = 7, 0.05
 CPU_PASSES = passes_in(steps_for(CPP))

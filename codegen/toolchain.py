@@ -133,7 +133,7 @@ class Toolchain:
         while pending:
             for name in pending.pop():
                 candidates = [folder / name for folder in (*folders, self.runtime.kernels)]
-                if Path(name).parent.name == "latebind":
+                if name.startswith("latebind/"):
                     candidates.append(self.runtime.kernels / Path(name).with_suffix(".cpp").name)
                 new = [path for path in dict.fromkeys(candidates) if path not in found and path.is_file()]
                 found += new

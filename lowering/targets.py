@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from latebind.lowering.values import CPU
+from latebind.lowering.tensor_ir.values import CPU
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from latebind._options import Options
 from latebind._registration import compile_afresh
 from latebind.codegen.loops import verifier as loop_verifier
 from latebind.codegen.schedule.host import HostScheduler
-from latebind.lowering import ir
-from latebind.lowering.boundary import lower_graph
 from latebind.lowering.errors import CompileError
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.frontend.whole_graph import lower_graph
 from latebind.lowering.passes import Pass
-from latebind.lowering.verifier import InvalidProgram, verify
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.verifier import InvalidProgram, verify
 
 # The warning of a frame that latebind gave up on. Its results are eager's, so no comparison would fail.
 RUNS_IN_EAGER = "(?s)latebind.*runs in eager"

@@ -14,10 +14,10 @@ from latebind import _cli, _options, _triton
 from latebind._pipeline import plan
 from latebind._registration import compile_afresh
 from latebind.codegen import cpp, triton
-from latebind.lowering.boundary import lower_graph
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.frontend.whole_graph import lower_graph
 from latebind.lowering.passes import optimise
-from latebind.lowering.printer import program_text
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.printer import program_text
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

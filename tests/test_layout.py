@@ -1,6 +1,7 @@
 """The folders depend on each other, and on PyTorch's private names, only as the architecture allows."""
 
 import ast
+import graphlib
 import re
 import tomllib
 from pathlib import Path
@@ -18,20 +19,34 @@ MAY_IMPORT = {
     "backend": ("latebind",),
 }
 # What the loop IR is made of: types, sizes, tensors and the operations that the host calls. No analysis.
-IR_TERMS = [
-    f"lowering.{name}"
-    for name in ("dtypes", "errors", "expr", "fallbacks", "functions", "ir", "printer", "sizes", "values")
-]
+IR_MODULES = ("dtypes", "expr", "functions", "ir", "printer", "sizes", "values")
+IR_TERMS = ["lowering.errors", *(f"lowering.tensor_ir.{name}" for name in IR_MODULES)]
+LOWERING_BASE = ["lowering.errors", "lowering.discovery", "lowering.targets", "lowering.torch_private"]
+IR = [*LOWERING_BASE, "lowering.tensor_ir", "lowering.library"]
+CAPTURE = ["_capture", "_boundary", "_torch_private", "lowering"]
+# By folder: what it may import besides itself.
+LAYERS = {
+    "lowering/tensor_ir": IR,
+    "lowering/library": IR,
+    "lowering/analysis": IR,
+    "lowering/frontend": IR,
+    "lowering/rules": [*IR, "lowering.frontend"],
+    "lowering/passes": [*IR, "lowering.analysis", "lowering.frontend.builder"],
+    "backend/_torch_private": ["_progress", "lowering"],
+    "backend/_tracer": CAPTURE,
+    "backend/_control_flow": [*CAPTURE, "_tracer.interface", "_tracer.interruptions"],
+    "backend/_export": [*CAPTURE, "_tracer", "_control_flow", "_progress"],
+}
 CODEGEN_MAY_IMPORT = {
     "codegen/loops": IR_TERMS,
-    "codegen/schedule": ["codegen.loops", "lowering"],
+    "codegen/schedule": ["codegen.loops", *IR, "lowering.analysis"],
     "codegen/triton": ["codegen.loops", *IR_TERMS],
     # A call of a routine converts its constants, and may quote the routine's message.
     "codegen/cpp": [
         "codegen.loops",
         "codegen.needs",
         *IR_TERMS,
-        "lowering.scalar",
+        "lowering.tensor_ir.scalar",
         "lowering.library",
         "lowering.discovery",
     ],
@@ -77,6 +92,50 @@ def test_scheduling_and_printing_meet_only_in_the_loop_ir(folder):
         if path not in JOIN_A_SCHEDULER_AND_A_PRINTER:
             ours = [name for name in names_used(tree) if name.startswith("latebind")]
             assert [name for name in ours if not f"{name}.".startswith(allowed)] == [], path
+
+
+def module_name(path):
+    folder, *rest = path.relative_to(ROOT).with_suffix("").parts
+    (package,) = (
+        name for name, place in PROJECT["tool"]["setuptools"]["package-dir"].items() if place == folder
+    )
+    return ".".join([package, *rest]).removesuffix(".__init__")
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_each_layer_imports_only_those_below_it(folder):
+    allowed = (f"{module_name(ROOT / folder)}.", *(f"latebind.{name}." for name in LAYERS[folder]))
+    for path, tree in sources(folder):
+        ours = [name for name in names_used(tree) if name.startswith("latebind")]
+        assert [name for name in ours if not f"{name}.".startswith(allowed)] == [], path
+
+
+def test_no_imports_form_a_cycle():
+    """Those inside functions, and those for the type checker, count too."""
+    trees = {module_name(path): tree for folder in MAY_IMPORT for path, tree in sources(folder)}
+    imports = {
+        module: {name if name in trees else name.rpartition(".")[0] for name in names_used(tree)} & set(trees)
+        for module, tree in trees.items()
+    }
+    assert imports["latebind._pipeline"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_pytorch_is_patched_only_through_the_gate():
+    for path, tree in sources("backend/_torch_private"):
+        imported = {name.rpartition(".")[2] for name in names_used(tree) if name.startswith("torch.")}
+        written = [
+            ast.unparse(node)
+            for node in ast.walk(tree)
+            if (isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr")
+            or (
+                isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and ast.unparse(node).partition(".")[0] in {"torch", *imported}
+            )
+        ]
+        # `isolation` swaps one of Dynamo's tables for the length of a call, and changes no function.
+        assert not written or path.stem in ("gate", "isolation"), (path, written)
 
 
 def test_codegen_imports_no_pass():

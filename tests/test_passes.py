@@ -14,10 +14,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import latebind
 from latebind._export.flatten import UserInput, flatten_program
 from latebind._pipeline import plan
-from latebind.lowering import ir, passes
-from latebind.lowering.interpreter import interpret
-from latebind.lowering.printer import program_text
+from latebind.lowering import passes
 from latebind.lowering.targets import CPP, Target
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.printer import program_text
 from support import assert_agrees
 
 TARGETS = {"cpu": CPP, "device": Target(is_gpu=True)}

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from latebind import CompileError
-from latebind.lowering import ir, passes
-from latebind.lowering.verifier import InvalidProgram
+from latebind.lowering import passes
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.verifier import InvalidProgram
 from support import Interpreted, assert_agrees
 
 GOOD, BAD = (torch.ones(3),), (torch.ones(0),)

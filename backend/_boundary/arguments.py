@@ -15,9 +15,9 @@ from torch.fx import GraphModule, Node
 from latebind._boundary import dense
 from latebind._eager import EagerPolicy, first_location, in_aten
 from latebind._torch_private import tensor_kinds
-from latebind.lowering.boundary import is_effect_token
 from latebind.lowering.errors import Location
-from latebind.lowering.traced_sizes import traced_order
+from latebind.lowering.frontend.traced_sizes import traced_order
+from latebind.lowering.frontend.whole_graph import is_effect_token
 
 aten = torch.ops.aten
 Run = Callable[[Sequence[Any]], list[Any]]

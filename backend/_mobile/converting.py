@@ -12,11 +12,11 @@ from torch.export import ExportedProgram
 
 from latebind import _pipeline, _progress
 from latebind._dump import Dump
-from latebind._mobile import delegate, memory, pte, schema
+from latebind._mobile import delegate, output_planning, pte, schema
 from latebind._package import building, container, cpu_code, machines, summary, undo
 from latebind.codegen.cpp import print_program
-from latebind.lowering import ir
 from latebind.lowering.errors import CompileError
+from latebind.lowering.tensor_ir import ir
 
 
 @_progress.stage("building for ExecuTorch")
@@ -25,7 +25,7 @@ def to_executorch(
     path: str | os.PathLike[str],
     target: str = "cpu",
     *,
-    capacity: memory.Capacity = None,
+    capacity: output_planning.Capacity = None,
 ) -> Path:
     """Compiles `program` for ExecuTorch, and reports on stderr what memory it planned.
 
@@ -44,14 +44,14 @@ def to_executorch(
 
     with building.own_errors():
         flat, blobs = building.flatten(program), container.Blobs()
-        memory.require_maxima(flat)
+        output_planning.require_maxima(flat)
         dump = Dump(flat.graph)
         lowered = _pipeline.plan(flat.graph, flat.constant_inputs, cpu_code.target_of(flat), dump.stage)
         spared = undo.protect_state(flat, lowered, host_may_fail=True)  # An output may exceed its capacity.
         manifest = building.describe(program, flat, lowered, target, blobs, spared)
-    capacities = memory.checked_capacities(capacity, manifest["signature"]["outputs"])
+    capacities = output_planning.checked_capacities(capacity, manifest["signature"]["outputs"])
     with building.own_errors():
-        outputs = memory.plan_outputs(manifest["signature"], lowered, capacities)
+        outputs = output_planning.plan_outputs(manifest["signature"], lowered, capacities)
         printed = print_program(lowered)
         dump.code(printed)
         model = delegate.Model(machine, printed, manifest)
@@ -67,7 +67,7 @@ def to_executorch(
             "library_fingerprint": pte.fingerprint(code),
             "sources": sources.name,
             "outputs": outputs,
-            "planned_bytes": memory.planned_bytes(outputs),
+            "planned_bytes": output_planning.planned_bytes(outputs),
         }
         payload = container.serialise(manifest, blobs)
         size = sum(map(len, payload))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import flatbuffers
 
-from latebind._mobile import memory
+from latebind._mobile import output_planning
 from latebind._package.container import Json
 
 BACKEND = "LatebindBackend"
@@ -74,7 +74,7 @@ class _Writer:
         return self.table(memory_id=("Uint32", 1), offset_low=("Uint32", low), offset_high=("Uint32", high))
 
     def plan(self, signature: Json, rooms: Sequence[Json]) -> Field:
-        given = zip(signature["inputs"], memory.input_sizes(signature), strict=True)
+        given = zip(signature["inputs"], output_planning.input_sizes(signature), strict=True)
         returned = zip(signature["outputs"], rooms, strict=True)
         values = [self.value(each, sizes, None) for each, sizes in given]
         values += [self.value(each, room["sizes"], room["offset"]) for each, room in returned]
@@ -97,7 +97,7 @@ class _Writer:
                 self.table(id=self.string(BACKEND), processed=payload, specs=self.tables())
             ),
             # The first is reserved, and an empty tensor too must lie inside the second.
-            non_const_buffer_sizes=self.vector("Int64", [0, memory.planned_bytes(rooms) + 1]),
+            non_const_buffer_sizes=self.vector("Int64", [0, output_planning.planned_bytes(rooms) + 1]),
         )
 
 

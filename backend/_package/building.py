@@ -21,9 +21,10 @@ from latebind._export.flatten import FlatProgram, flatten_program
 from latebind._package import container, cpu_code, interface, machines, undo
 from latebind._package.convention import Convention
 from latebind._pipeline import plan
-from latebind.lowering import fallbacks, ir
 from latebind.lowering.errors import CompileError, SetupError
+from latebind.lowering.frontend import fallbacks
 from latebind.lowering.targets import Target
+from latebind.lowering.tensor_ir import ir
 
 _DEEPEST = 256  # `kDeepest` in json.h
 

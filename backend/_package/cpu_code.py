@@ -16,9 +16,9 @@ from latebind._package.container import Blobs, Json
 from latebind._package.machines import EXECUTORCH_LIBRARIES, Machine
 from latebind._pipeline import first_gpu
 from latebind.codegen.cpp import print_program
-from latebind.lowering import ir
 from latebind.lowering.errors import CompileError
 from latebind.lowering.targets import CPP, Target
+from latebind.lowering.tensor_ir import ir
 
 
 def target_of(flat: FlatProgram) -> Target:

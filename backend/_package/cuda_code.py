@@ -16,10 +16,10 @@ from latebind._export.flatten import FlatProgram
 from latebind._package.container import Blobs, Json
 from latebind._pipeline import first_gpu
 from latebind.codegen.triton import print_program
-from latebind.lowering import ir
 from latebind.lowering.errors import CompileError, SetupError
 from latebind.lowering.targets import Target
-from latebind.lowering.values import CPU, Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import CPU, Value
 from latebind.runtime_ext import gpu
 from latebind.runtime_ext.gpu.kernel import Kernel
 

@@ -17,10 +17,10 @@ from latebind._package.checks import dtype_name
 from latebind._package.container import Blobs, Json
 from latebind._torch_private.programs import TreeSpec
 from latebind.codegen.cpp.syntax import ABI_DTYPES
-from latebind.lowering import ir
 from latebind.lowering.errors import CompileError
-from latebind.lowering.expr import Expr
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.values import Value
 
 _MOST_DIMENSIONS = 16  # LBP_MAX_RANK
 _SEQUENCES = {tuple: "tuple", list: "list", deque: "deque"}

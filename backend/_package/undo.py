@@ -10,9 +10,9 @@ from __future__ import annotations
 import torch
 
 from latebind._export.flatten import FlatProgram, State
-from latebind.lowering import ir, positions, scalar, sizes
-from latebind.lowering.expr import Expr, Var, indices_of
-from latebind.lowering.values import Storage, Value, dense_strides
+from latebind.lowering.tensor_ir import ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Var, indices_of
+from latebind.lowering.tensor_ir.values import Storage, Value, dense_strides
 
 # Up to this size, copying a buffer costs less than finding out which part to copy.
 _SMALL_BYTES = 16 << 10

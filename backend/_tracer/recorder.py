@@ -25,7 +25,7 @@ from latebind._tracer.seeding import Seeds
 from latebind._tracer.strides import Strides
 from latebind._tracer.view_tracking import Memories, View
 from latebind.lowering.errors import Location
-from latebind.lowering.registry import native_operators
+from latebind.lowering.frontend.registry import native_operators
 
 aten = torch.ops.aten
 # The program may be run on other strides than were traced, for which `view` could fail.

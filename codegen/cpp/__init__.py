@@ -2,7 +2,7 @@
 
 from latebind.codegen.cpp.host import CppProgram, print_module
 from latebind.codegen.schedule.cpu import schedule
-from latebind.lowering import ir
+from latebind.lowering.tensor_ir import ir
 
 __all__ = ["CppProgram", "print_program"]
 

@@ -18,10 +18,11 @@ from latebind.codegen.loops.statements import Statement
 from latebind.codegen.loops.terms import Buffer, Local, Memory, Term
 from latebind.codegen.loops.text import PrintedProgram
 from latebind.codegen.needs import Needs
-from latebind.lowering import fallbacks, ir, scalar, sizes
-from latebind.lowering.expr import Const, Expr
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.tensor_ir import ir, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Const, Expr
+from latebind.lowering.tensor_ir.printer import operator_name
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Storage, Value
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class _HostWriter(CppWriter):
     """Numbers the memory slots, the weight caches and the functions as it meets them."""
 
     def __init__(self, module: host.Module) -> None:
-        super().__init__({"loops.h", "program.h"})
+        super().__init__({"program/loops.h", "program/program.h"})
         self.tensor_names = module.names
         self.slots: dict[Storage, int] = {}
         self.functions: dict[KernelText, KernelFunction] = {}
@@ -164,7 +165,7 @@ class _HostWriter(CppWriter):
             case host.CallAten():
                 self.call_aten(statement)
             case host.NewSelection(rows, bits, length):
-                self.headers.add("selection.h")
+                self.headers.add("program/selection.h")
                 total = self.term(length)
                 words = f"memory.scratch<uint64_t>({self.slot(bits)}, {{Selection::words_for({total})}})"
                 self.call(f"const Selection {self.pointer(rows)}_kept", [words, total])
@@ -239,7 +240,7 @@ class _HostWriter(CppWriter):
             "run_fallback", ["host", call.number, given, len(call.operands), results, len(call.results)]
         )
         self.read_layouts(results, call.symbols)
-        what = syntax.located(f"a result of {fallbacks.name(call.op.target)}", call.op.location)
+        what = syntax.located(f"a result of {operator_name(call.op.target)}", call.op.location)
         for position, (result, storage) in enumerate(call.results.items()):
             self.bind(result, "adopt", self.slot(storage), f"{results}[{position}]")
             self.expect_layout(f"{results}[{position}]", result, what)

@@ -9,9 +9,9 @@ from latebind.codegen.loops import statements, terms
 from latebind.codegen.loops.statements import Statement
 from latebind.codegen.loops.terms import Buffer, Call, Intrinsic, Local, Memory, Operation, Read, Term
 from latebind.codegen.loops.writer import Writer
-from latebind.lowering import dtypes
-from latebind.lowering.functions import FUNCTIONS
-from latebind.lowering.printer import INFIX
+from latebind.lowering.tensor_ir import dtypes
+from latebind.lowering.tensor_ir.functions import FUNCTIONS
+from latebind.lowering.tensor_ir.printer import INFIX
 
 _IN_MATH_HEADER = frozenset(name for name, function in FUNCTIONS.items() if function.cost > 4)
 _CONSTANTS = {
@@ -87,7 +87,7 @@ class CppWriter(Writer):
         if function == "not":
             return f"{'!' if call.dtype == torch.bool else '~'}{self.tight(arguments[0])}"
         if function in _IN_MATH_HEADER:
-            self.headers.add("math.h")
+            self.headers.add("simd/math.h")
         return f"{'select' if function == 'where' else function}({self.listed(arguments)})"
 
     def _read(self, read: Read) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from latebind.lowering import dtypes
-from latebind.lowering.dtypes import Number
 from latebind.lowering.errors import Location
-from latebind.lowering.expr import Failure
+from latebind.lowering.tensor_ir import dtypes
+from latebind.lowering.tensor_ir.dtypes import Number
+from latebind.lowering.tensor_ir.expr import Failure
 
 # In the order of `lb_dtype`.
 ABI_DTYPES = (*dtypes.NAMES, torch.complex64, torch.complex128)

@@ -12,11 +12,11 @@ import torch
 
 from latebind.codegen.loops.statements import Block, Kernel, Statement
 from latebind.codegen.loops.terms import Buffer, Local, Term
-from latebind.lowering import ir
 from latebind.lowering.errors import Location
-from latebind.lowering.expr import Expr, Failure
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import Expr, Failure
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Storage, Value
 
 
 @dataclass(eq=False)

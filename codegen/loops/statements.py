@@ -8,7 +8,7 @@ from typing import ClassVar, TypeAlias
 import torch
 
 from latebind.codegen.loops.terms import Accumulator, Buffer, Local, Term
-from latebind.lowering.expr import Failure
+from latebind.lowering.tensor_ir.expr import Failure
 
 
 @dataclass(eq=False)

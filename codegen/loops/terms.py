@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import torch
 
-from latebind.lowering import dtypes, sizes
-from latebind.lowering.dtypes import Number
-from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.tensor_ir import dtypes, sizes
+from latebind.lowering.tensor_ir.dtypes import Number
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
 
 
 class IndexType(enum.Enum):

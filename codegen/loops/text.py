@@ -10,10 +10,10 @@ from latebind.codegen.loops import host, statements, terms
 from latebind.codegen.loops.statements import Kernel, Statement
 from latebind.codegen.loops.terms import Accumulator, Buffer, Local, Memory, Method, Term
 from latebind.codegen.loops.writer import Writer
-from latebind.lowering import dtypes, fallbacks, ir, sizes
-from latebind.lowering.expr import Expr
-from latebind.lowering.printer import INFIX, REDUCTIONS
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.tensor_ir import dtypes, ir, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.printer import INFIX, REDUCTIONS, operator_name
+from latebind.lowering.tensor_ir.values import Storage, Value
 
 
 @dataclass(frozen=True)
@@ -302,7 +302,7 @@ class _HostText(_KernelText):
                 passed = (numbers[item] if isinstance(item, Expr) else item for item in op.operands)
                 return f"{self.items(op.results)} = {op.routine}({self.items(passed)})"
             case host.CallAten(op, _, given):
-                return f"{self.items(op.results)} = fallback {fallbacks.name(op.target)}({self.items(given)})"
+                return f"{self.items(op.results)} = fallback {operator_name(op.target)}({self.items(given)})"
             case host.NewSelection(rows, _, length):
                 return f"{self.item(rows)}: selection[{self.term(length)}]"
             case host.CountKept(symbol, rows):

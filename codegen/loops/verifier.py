@@ -10,9 +10,9 @@ import torch
 from latebind.codegen.loops import host, statements, terms
 from latebind.codegen.loops.statements import BLOCK, Block, Kernel, Statement
 from latebind.codegen.loops.terms import Buffer, Extent, Local, Memory, Name, Term
-from latebind.lowering import dtypes
-from latebind.lowering.functions import FUNCTIONS
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.tensor_ir import dtypes
+from latebind.lowering.tensor_ir.functions import FUNCTIONS
+from latebind.lowering.tensor_ir.values import Storage, Value
 
 
 class InvalidLoops(AssertionError):

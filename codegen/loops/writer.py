@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from latebind.codegen.loops.statements import Block, Let, Statement
 from latebind.codegen.loops.terms import Extent, Linear, Local, Name, Term
-from latebind.lowering import sizes
-from latebind.lowering.printer import affine_text, bracketed
-from latebind.lowering.sizes import Symbol
+from latebind.lowering.tensor_ir import sizes
+from latebind.lowering.tensor_ir.printer import affine_text, bracketed
+from latebind.lowering.tensor_ir.sizes import Symbol
 
 
 class _Names(dict[Name, str]):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from latebind.lowering.expr import Expr, Reduce, walk
-from latebind.lowering.placement import Context, Loop, Placements
+from latebind.lowering.analysis.placement import Context, Loop, Placements
+from latebind.lowering.tensor_ir.expr import Expr, Reduce, walk
 
 Group = list[Reduce]
 

@@ -12,12 +12,12 @@ import torch
 from latebind.codegen.loops import host
 from latebind.codegen.loops.statements import Block, If
 from latebind.codegen.loops.terms import Extent, Local, Term
-from latebind.lowering import ir, sizes
 from latebind.lowering.errors import Location
-from latebind.lowering.expr import Expr, indices_of
-from latebind.lowering.printer import tensor_names
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value, dense_order, dense_strides, storage_of
+from latebind.lowering.tensor_ir import ir, sizes
+from latebind.lowering.tensor_ir.expr import Expr, indices_of
+from latebind.lowering.tensor_ir.printer import tensor_names
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Storage, Value, dense_order, dense_strides, storage_of
 
 
 def layout_of(value: Value) -> list[Size]:

@@ -9,11 +9,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from latebind.lowering import ir, placement, positions, scalar, sizes
-from latebind.lowering.accesses import divisor_of, ordered_vars, with_addresses
-from latebind.lowering.expr import TRUE, Convert, Division, Expr, Load, Reduce, Var, indices_of, loads, walk
-from latebind.lowering.placement import Context, Placements
-from latebind.lowering.values import Value
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.accesses import divisor_of, ordered_vars, with_addresses
+from latebind.lowering.analysis.placement import Context, Placements
+from latebind.lowering.tensor_ir import ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import (
+    TRUE,
+    Convert,
+    Division,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    indices_of,
+    loads,
+    walk,
+)
+from latebind.lowering.tensor_ir.values import Value
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 
 from latebind.codegen.loops.statements import Block, Let
 from latebind.codegen.loops.terms import Local, Term
-from latebind.lowering.expr import Expr, walk
-from latebind.lowering.placement import Context, Loop
-from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.analysis.placement import Context, Loop
+from latebind.lowering.tensor_ir.expr import Expr, walk
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
 
 Lanes = TypeVar("Lanes")
 

@@ -5,7 +5,7 @@ import torch
 from latebind.codegen.schedule.gpu import schedule
 from latebind.codegen.schedule.gpu.launches import STATUS_READ
 from latebind.codegen.triton.host import TritonProgram, print_module
-from latebind.lowering import ir
+from latebind.lowering.tensor_ir import ir
 
 __all__ = ["STATUS_READ", "TritonProgram", "print_program"]
 

@@ -16,11 +16,12 @@ from latebind.codegen.triton import syntax
 from latebind.codegen.triton.host_terms import PythonWriter
 from latebind.codegen.triton.kernels import KernelText, print_kernel
 from latebind.codegen.triton.source_file import KernelFunction, source_file
-from latebind.lowering import fallbacks, ir
 from latebind.lowering.errors import Location
-from latebind.lowering.expr import Expr
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.printer import operator_name
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Storage, Value
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,7 @@ class _HostWriter(PythonWriter):
         self.library_kernels[f"*library.kernels_of({op.routine!r}, {dtype})"] = None
 
     def call_aten(self, call: host.CallAten) -> None:
-        what, names = fallbacks.name(call.op.target), [self.tensor_names[result] for result in call.results]
+        what, names = operator_name(call.op.target), [self.tensor_names[result] for result in call.results]
         self.line(syntax.comment(f"{what} runs in ATen"))
         self.call(f"[{', '.join(names)}] = call.fall_back", [call.number, *map(self.operand, call.operands)])
         self.read_layouts(names, call.symbols)

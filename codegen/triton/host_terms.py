@@ -10,11 +10,11 @@ from latebind.codegen.loops import host, terms
 from latebind.codegen.loops.terms import Call, Local, Term
 from latebind.codegen.loops.writer import Writer
 from latebind.codegen.triton import syntax
-from latebind.lowering import sizes
-from latebind.lowering.expr import Failure
-from latebind.lowering.printer import INFIX
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value
+from latebind.lowering.tensor_ir import sizes
+from latebind.lowering.tensor_ir.expr import Failure
+from latebind.lowering.tensor_ir.printer import INFIX
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Storage, Value
 
 _PYTHON_TYPES = {torch.bool: "bool", torch.int64: "int", torch.float64: "float"}
 

@@ -11,9 +11,9 @@ from latebind.codegen.loops.statements import BLOCK, BOARD, STAMP, Kernel, State
 from latebind.codegen.loops.terms import Buffer, Call, Intrinsic, Local, Operation, Term
 from latebind.codegen.loops.writer import Writer
 from latebind.codegen.triton import syntax
-from latebind.lowering import dtypes
-from latebind.lowering.expr import Failure
-from latebind.lowering.printer import INFIX
+from latebind.lowering.tensor_ir import dtypes
+from latebind.lowering.tensor_ir.expr import Failure
+from latebind.lowering.tensor_ir.printer import INFIX
 
 _OPERATORS = {**INFIX, "quotient": "//", "modulo": "%"}
 _OURS = "minimum maximum copysign signbit shift_left shift_right floor_div trunc_div remainder"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from latebind.lowering.dtypes import Number
+from latebind.lowering.tensor_ir.dtypes import Number
 
 _LINE_LENGTH = 106
 _SMALLEST_NORMAL = 2.0**-126

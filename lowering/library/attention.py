@@ -8,7 +8,7 @@ from torch import Tensor
 from latebind.lowering.library.registry import Shapes, routine
 
 
-@routine("attention.h", on_gpu=False)
+@routine("kernels/attention/attention.h", on_gpu=False)
 def attention(
     _: Shapes, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, causal: bool
 ) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from latebind.lowering.library.registry import Shapes, routine
 
 
-@routine("clock.h", on_gpu=False, is_impure=True)
+@routine("kernels/clock.h", on_gpu=False, is_impure=True)
 def read_clock(shapes: Shapes, monotonic: bool) -> list[Tensor]:
     """In nanoseconds."""
     return [torch.tensor(time.monotonic_ns() if monotonic else time.time_ns())]

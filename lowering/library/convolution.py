@@ -19,7 +19,7 @@ def _fitted(volumes: Tensor, extents: Sequence[int]) -> Tensor:
     return torch.nn.functional.pad(volumes, [side for after in reversed(amounts) for side in (0, after)])
 
 
-@routine("convolution.h", xnnpack_on=("aarch64",))
+@routine("kernels/convolution/convolution.h", xnnpack_on=("aarch64",))
 def convolution(
     shapes: Shapes,
     images: Tensor,
@@ -45,6 +45,6 @@ def convolution(
     return [finish(result.movedim(1, -1), **steps).movedim(-1, 1)]
 
 
-@routine("convolution_gradient.h")
+@routine("kernels/convolution/convolution_gradient.h")
 def convolution_weight_gradient(shapes: Shapes, grad: Tensor, images: Tensor, **how: Any) -> list[Tensor]:
     return [conv3d_weight(images, shapes[0], grad, **how)]

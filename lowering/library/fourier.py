@@ -17,7 +17,7 @@ def _transformed(shapes: Shapes, rows: Tensor, scale: float, transform: Callable
     return [torch.view_as_real(result) if result.is_complex() else result]
 
 
-@routine("fft.h")
+@routine("kernels/fft/fft.h")
 def fft_complex(shapes: Shapes, rows: Tensor, inverse: bool, scale: float) -> list[Tensor]:
     """Of contiguous [rows, n, 2]. Like the other transforms, it is normalised by `scale` alone."""
     z = torch.complex(*rows.unbind(2))
@@ -26,12 +26,12 @@ def fft_complex(shapes: Shapes, rows: Tensor, inverse: bool, scale: float) -> li
     )
 
 
-@routine("fft.h")
+@routine("kernels/fft/fft.h")
 def fft_real_forward(shapes: Shapes, rows: Tensor, scale: float) -> list[Tensor]:
     return _transformed(shapes, rows, scale, lambda: torch.fft.rfft(rows))
 
 
-@routine("fft.h")
+@routine("kernels/fft/fft.h")
 def fft_real_inverse(shapes: Shapes, rows: Tensor, scale: float) -> list[Tensor]:
     z = torch.complex(*rows.unbind(2))
     return _transformed(shapes, rows, scale, lambda: torch.fft.irfft(z, shapes[0][1], norm="forward"))

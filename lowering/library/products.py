@@ -12,7 +12,7 @@ from latebind.lowering.library.epilogue import finish
 from latebind.lowering.library.registry import Shapes, routine
 
 
-@routine("matmul.h", xnnpack_on=("aarch64",))
+@routine("kernels/products/matmul.h", xnnpack_on=("aarch64",))
 def matmul(
     _: Shapes,
     left: Tensor,
@@ -29,7 +29,7 @@ def _spans(offsets: Tensor) -> Iterator[slice]:
     return map(slice, offsets[:-1].tolist(), offsets[1:].tolist())
 
 
-@routine("segment_products.h", on_gpu=False)
+@routine("kernels/products/segment_products.h", on_gpu=False)
 def segment_matmul(
     shapes: Shapes, rows: Tensor, matrices: Tensor, offsets: Tensor, frozen: bool
 ) -> list[Tensor]:
@@ -40,7 +40,7 @@ def segment_matmul(
     return [result]
 
 
-@routine("segment_products.h", on_gpu=False)
+@routine("kernels/products/segment_products.h", on_gpu=False)
 def segment_outer_sum(shapes: Shapes, left: Tensor, right: Tensor, offsets: Tensor) -> list[Tensor]:
     """[R, K] and [R, N] give [S, K, N]: the sum of each segment's outer products."""
     products = [left[span].T @ right[span] for span in _spans(offsets)]

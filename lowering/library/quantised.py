@@ -45,7 +45,7 @@ def _finished(
     return ((real * inverse_scale).round() + output_zero).clamp(low, high).to(torch.int8)
 
 
-@routine("int8_linear.h", on_gpu=False, xnnpack_on=("aarch64", "x86_64"))
+@routine("kernels/int8/int8_linear.h", on_gpu=False, xnnpack_on=("aarch64", "x86_64"))
 def int8_linear(
     _: Shapes, input: Tensor, input_zero: Any, weight: Tensor, weight_zero: Any, **rest: Any
 ) -> list[Tensor]:
@@ -53,7 +53,7 @@ def int8_linear(
     return [_finished(_centred(input, input_zero) @ _centred(weight, weight_zero).T, **rest)]
 
 
-@routine("int8_convolution.h", on_gpu=False, xnnpack_on=("aarch64", "x86_64"))
+@routine("kernels/int8/int8_convolution.h", on_gpu=False, xnnpack_on=("aarch64", "x86_64"))
 def int8_convolution(
     shapes: Shapes,
     input: Tensor,

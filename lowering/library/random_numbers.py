@@ -8,27 +8,27 @@ from torch import Tensor
 from latebind.lowering.library.registry import Shapes, routine
 
 
-@routine("random.h", on_gpu=False, draws=True)
+@routine("kernels/random.h", on_gpu=False, draws=True)
 def draw_uniform(shapes: Shapes, dtype: torch.dtype) -> list[Tensor]:
     return [torch.rand(shapes[0], dtype=dtype)]
 
 
-@routine("random.h", on_gpu=False, draws=True)
+@routine("kernels/random.h", on_gpu=False, draws=True)
 def draw_normal(shapes: Shapes, dtype: torch.dtype, is_contiguous: bool) -> list[Tensor]:
     """PyTorch has one method for a contiguous tensor, and another for the rest."""
     return [torch.empty_strided(shapes[0], [1 if is_contiguous else 2], dtype=dtype).normal_()]
 
 
-@routine("random.h", on_gpu=False, draws=True)
+@routine("kernels/random.h", on_gpu=False, draws=True)
 def draw_bernoulli(shapes: Shapes, probability: float) -> list[Tensor]:
     return [torch.rand(shapes[0], dtype=torch.float64) < probability]
 
 
-@routine("random.h", on_gpu=False, draws=True)
+@routine("kernels/random.h", on_gpu=False, draws=True)
 def draw_integers(shapes: Shapes, low: int, high: int) -> list[Tensor]:
     return [torch.randint(low, high, shapes[0])]
 
 
-@routine("random.h", on_gpu=False, draws=True)
+@routine("kernels/random.h", on_gpu=False, draws=True)
 def draw_permutation(shapes: Shapes) -> list[Tensor]:
     return [torch.randperm(shapes[0][0])]

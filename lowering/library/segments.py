@@ -13,14 +13,14 @@ from latebind.lowering.library.registry import Shapes, routine
 _BAD_OFFSETS = "the offsets of a jagged tensor must not decrease, and must lie within its values"
 
 
-@routine("segments.h", failure=_BAD_OFFSETS)
+@routine("kernels/segments.h", failure=_BAD_OFFSETS)
 def checked_offsets(_: Shapes, offsets: Tensor, total: int) -> list[Tensor]:
     if offsets[0] < 0 or offsets[-1] > total or (offsets[1:] < offsets[:-1]).any():
         raise RuntimeError(_BAD_OFFSETS)
     return [offsets]
 
 
-@routine("segments.h")
+@routine("kernels/segments.h")
 def segment_ids(shapes: Shapes, offsets: Tensor) -> list[Tensor]:
     """The segment of each row, or -1 for a row outside them all."""
     ids = torch.searchsorted(offsets, torch.arange(shapes[0][0]), right=True) - 1
@@ -40,7 +40,7 @@ def _attention_weights(
             yield queries, keys, scores
 
 
-@routine("attention.h")
+@routine("kernels/attention/attention.h")
 def segment_attention(shapes: Shapes, q: Tensor, k: Tensor, v: Tensor, **how: Any) -> list[Tensor]:
     """Attention within each segment of [rows, heads, width], and each query's log-sum-exp."""
     out, logsumexp = (q.new_zeros(shape) for shape in shapes)
@@ -50,7 +50,7 @@ def segment_attention(shapes: Shapes, q: Tensor, k: Tensor, v: Tensor, **how: An
     return [out, logsumexp]
 
 
-@routine("attention_backward.h")
+@routine("kernels/attention/attention_backward.h")
 def segment_attention_backward(
     shapes: Shapes, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor, **how: Any
 ) -> list[Tensor]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from latebind.lowering import ir
 from latebind.lowering.passes.conflicts import resolve_conflicts
 from latebind.lowering.passes.copies import elide_copies
 from latebind.lowering.passes.dead_code import remove_dead_code
@@ -16,7 +15,7 @@ from latebind.lowering.passes.filters import fuse_filters, short_circuit_filters
 from latebind.lowering.passes.hoisting import hoist_sizes
 from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
-from latebind.lowering.passes.memory import plan_memory
+from latebind.lowering.passes.memory_planning import plan_memory
 from latebind.lowering.passes.merging import merge_maps
 from latebind.lowering.passes.packing import pack_operands
 from latebind.lowering.passes.quantised import use_int8_kernels
@@ -25,6 +24,7 @@ from latebind.lowering.passes.scalars import keep_scalars_in_kernels
 from latebind.lowering.passes.thresholds import move_thresholds
 from latebind.lowering.passes.weighted_sums import defer_normalisers
 from latebind.lowering.targets import CPP, Target
+from latebind.lowering.tensor_ir import ir
 
 # Hears the name of each step that has ended, and sees the program that it left.
 Observer = Callable[[str, ir.Program], None]

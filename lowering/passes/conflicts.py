@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import torch
 
-from latebind.lowering import dtypes, ir, positions, scalar, sizes
-from latebind.lowering.accesses import ordered_vars
-from latebind.lowering.builder import Builder
-from latebind.lowering.expr import TRUE, Expr, Var, indices_of
-from latebind.lowering.values import Value
+from latebind.lowering.analysis.accesses import ordered_vars
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.tensor_ir import dtypes, ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import TRUE, Expr, Var, indices_of
+from latebind.lowering.tensor_ir.values import Value
 
 
 def resolve_conflicts(program: ir.Program, deterministic: bool) -> None:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from latebind.lowering import ir
-from latebind.lowering.expr import loads
 from latebind.lowering.passes.dead_code import remove_dead_code
 from latebind.lowering.passes.layouts import view_of
-from latebind.lowering.values import Value, dense_order, dense_strides, same_strides
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import loads
+from latebind.lowering.tensor_ir.values import Value, dense_order, dense_strides, same_strides
 
 
 class _Need(enum.Enum):

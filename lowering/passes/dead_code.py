@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.lowering import bounds, ir
+from latebind.lowering.tensor_ir import bounds, ir
 
 
 def remove_dead_code(program: ir.Program) -> None:

@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import torch
 
-from latebind.lowering import ir
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import Value
 
 
 def move_to_readers(program: ir.Program, device: torch.device) -> None:

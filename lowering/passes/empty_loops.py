@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import operator
 
-from latebind.lowering import bounds, ir, positions, scalar, sizes
-from latebind.lowering.expr import Expr, Guard, Index, Load, Reduce, walk
 from latebind.lowering.passes.rewriting import kernels, rewrite
-from latebind.lowering.sizes import Symbol
+from latebind.lowering.tensor_ir import bounds, ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Guard, Index, Load, Reduce, walk
+from latebind.lowering.tensor_ir.sizes import Symbol
 
 
 def guard_hoisted_loads(program: ir.Program) -> None:

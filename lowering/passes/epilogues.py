@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import activations, ir, scalar, sizes
-from latebind.lowering.builder import is_plain_load
-from latebind.lowering.expr import (
+from latebind.lowering.analysis import activations
+from latebind.lowering.passes.layouts import view_of
+from latebind.lowering.tensor_ir import ir, scalar, sizes
+from latebind.lowering.tensor_ir.expr import (
     Apply,
     Expr,
     Index,
@@ -24,11 +25,11 @@ from latebind.lowering.expr import (
     Require,
     Var,
     indices_of,
+    is_plain_load,
     loads,
     walk,
 )
-from latebind.lowering.passes.layouts import view_of
-from latebind.lowering.values import Value, dense_order, same_strides
+from latebind.lowering.tensor_ir.values import Value, dense_order, same_strides
 
 # The dimension of each routine's result that is contiguous, and that `scale` and `shift` run along.
 _COLUMNS = {"matmul": 2, "convolution": 1}

@@ -12,8 +12,11 @@ from dataclasses import dataclass
 
 import torch
 
-from latebind.lowering import ir, placement, positions, scalar, sizes
-from latebind.lowering.expr import (
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.placement import Loop
+from latebind.lowering.passes.reductions import nested
+from latebind.lowering.tensor_ir import ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import (
     ORIGIN,
     TRUE,
     Apply,
@@ -26,9 +29,7 @@ from latebind.lowering.expr import (
     loads,
     walk,
 )
-from latebind.lowering.passes.reductions import nested
-from latebind.lowering.placement import Loop
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir.values import Value
 
 # A vector does the work of all its lanes, so beyond this cost compacting first is faster.
 _COSTLY = 150

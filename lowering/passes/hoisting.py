@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.lowering import expr, ir
+from latebind.lowering.tensor_ir import expr, ir
 
 
 def hoist_sizes(program: ir.Program) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from latebind.lowering import ir, placement, positions, scalar, sizes
-from latebind.lowering.expr import (
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.placement import Branch, Context, Loop
+from latebind.lowering.tensor_ir import ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import (
     Expr,
     Index,
     Load,
@@ -19,8 +21,7 @@ from latebind.lowering.expr import (
     vars_of,
     walk,
 )
-from latebind.lowering.placement import Branch, Context, Loop
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir.values import Value
 
 # Up to this cost, computing an element again is no slower than storing and loading it.
 _CHEAP = 8

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from latebind.lowering import ir, placement, positions, sizes
-from latebind.lowering.builder import is_plain_load
-from latebind.lowering.expr import Expr, Load, Reduce, Var, indices_of, loads, vars_of, walk
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value, dense_order, dense_strides
+from latebind.lowering.analysis import placement
+from latebind.lowering.tensor_ir import ir, positions, sizes
+from latebind.lowering.tensor_ir.expr import (
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    indices_of,
+    is_plain_load,
+    loads,
+    vars_of,
+    walk,
+)
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value, dense_order, dense_strides
 
 
 def choose_layouts(program: ir.Program) -> None:

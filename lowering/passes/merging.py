@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from latebind.lowering import ir
-from latebind.lowering.builder import is_plain_load
-from latebind.lowering.expr import Load, Reduce, indices_of, loads, vars_of, walk
 from latebind.lowering.passes.inlining import MOST_NODES, inline, repeats_no_work, size_of, uses_of
-from latebind.lowering.values import dense_order
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import Load, Reduce, indices_of, is_plain_load, loads, vars_of, walk
+from latebind.lowering.tensor_ir.values import dense_order
 
 _MOST_RESULTS = 8
 # How many operations back to look for a partner.

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from latebind.lowering import bounds, ir, placement, positions, scalar, sizes
-from latebind.lowering.accesses import jumps, row_widths
-from latebind.lowering.expr import Expr, Load, Var, can_fail, indices_of, loads
-from latebind.lowering.placement import Loop
-from latebind.lowering.values import Value, dense_strides
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.accesses import jumps, row_widths
+from latebind.lowering.analysis.placement import Loop
+from latebind.lowering.tensor_ir import bounds, ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Load, Var, can_fail, indices_of, loads
+from latebind.lowering.tensor_ir.values import Value, dense_strides
 
 # With fewer rows or columns than this, the copy is not repaid.
 _LEAST_EXTENT = 32

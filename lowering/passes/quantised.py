@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import ir, scalar
-from latebind.lowering.builder import Builder
-from latebind.lowering.expr import Apply, Const, Expr, Guard, Load, Reduce, Var, indices_of, loads
+from latebind.lowering.analysis.quantisation import BYTES, Definitions, Quantised, clamped, quantised
+from latebind.lowering.frontend.builder import Builder
 from latebind.lowering.passes.dead_code import remove_dead_code
-from latebind.lowering.quantised_forms import BYTES, Definitions, Quantised, clamped, quantised
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value, dense_strides, same_strides
+from latebind.lowering.tensor_ir import ir, scalar
+from latebind.lowering.tensor_ir.expr import Apply, Const, Expr, Guard, Load, Reduce, Var, indices_of, loads
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value, dense_strides, same_strides
 
 _CHANNELS_LAST = (0, 2, 3, 4, 1)
 _MOST_TERMS = 1 << 16  # of a sum of products of bytes that int32 always holds

@@ -7,12 +7,13 @@ from collections import defaultdict
 
 import torch
 
-from latebind.lowering import ir, placement, scalar, sizes
-from latebind.lowering.accesses import divisor_of, jumps, with_addresses
-from latebind.lowering.expr import TRUE, Expr, Reduce, Var, indices_of, loads, walk
-from latebind.lowering.placement import Loop
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value, dense_strides
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.accesses import divisor_of, jumps, with_addresses
+from latebind.lowering.analysis.placement import Loop
+from latebind.lowering.tensor_ir import ir, scalar, sizes
+from latebind.lowering.tensor_ir.expr import TRUE, Expr, Reduce, Var, indices_of, loads, walk
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value, dense_strides
 
 _MOST_UNROLLED = 4
 # A reduction with no more results than this cannot keep many threads busy unless it is split.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from latebind.lowering import ir, scalar
-from latebind.lowering.expr import Expr, walk
+from latebind.lowering.tensor_ir import ir, scalar
+from latebind.lowering.tensor_ir.expr import Expr, walk
 
 
 def kernels(program: ir.Program) -> Iterator[ir.Kernel]:

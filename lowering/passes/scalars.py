@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from latebind.lowering import expr as expressions
-from latebind.lowering import ir, scalar, sizes
-from latebind.lowering.expr import Affine, Expr, walk
-from latebind.lowering.sizes import Size, Symbol
+from latebind.lowering.tensor_ir import expr as expressions
+from latebind.lowering.tensor_ir import ir, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Affine, Expr, walk
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
 
 _OPERATIONS = {
     name: functools.partial(scalar.apply, name) for name in ("add", "mul", "floor_div", "minimum", "maximum")

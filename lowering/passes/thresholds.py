@@ -10,9 +10,9 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from latebind.lowering import ir, scalar
-from latebind.lowering.expr import Apply, Const, Expr, walk
 from latebind.lowering.passes.rewriting import kernels, rewrite
+from latebind.lowering.tensor_ir import ir, scalar
+from latebind.lowering.tensor_ir.expr import Apply, Const, Expr, walk
 
 # Each function's inverse, and the open range of thresholds in which it is well conditioned.
 _INVERSES: dict[str, tuple[Callable[[float], float], float, float]] = {

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 
-from latebind.lowering import ir, placement, scalar
-from latebind.lowering.expr import Apply, Expr, Reduce, walk
-from latebind.lowering.functions import FUNCTIONS
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.placement import Loop
 from latebind.lowering.passes.rewriting import kernels, rewrite
-from latebind.lowering.placement import Loop
+from latebind.lowering.tensor_ir import ir, scalar
+from latebind.lowering.tensor_ir.expr import Apply, Expr, Reduce, walk
+from latebind.lowering.tensor_ir.functions import FUNCTIONS
 
 # With less work than this in common, a second loop costs about as much as the test that spares it.
 _WORTH_SHARING = FUNCTIONS["exp"].cost

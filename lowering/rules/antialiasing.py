@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import TRUE, Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import converted
 from latebind.lowering.rules.windows import Window, Windows
-from latebind.lowering.scalar import apply, cast, maximum, minimum, where
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.expr import TRUE, Expr
+from latebind.lowering.tensor_ir.scalar import apply, cast, maximum, minimum, where
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 
 @dataclass(frozen=True)

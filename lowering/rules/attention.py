@@ -7,14 +7,19 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import positions, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import broadcast_element, check_broadcasts_to, permute, reshape
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
+    broadcast_element,
+    check_broadcasts_to,
+    permute,
+    reshape,
+)
 from latebind.lowering.rules.matmul import batched_product
 from latebind.lowering.rules.reductions import safe_softmax
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.values import Value
 
 _ROWS_BEFORE_HEADS = (0, 2, 1, 3)
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, scalar
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import TRUE, Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted, is_traced_empty
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import converted, is_traced_empty
 from latebind.lowering.rules.segments import checked_offsets, segment_ids
 from latebind.lowering.rules.selection import exclusive_sums
-from latebind.lowering.scalar import cast, guard, maximum, where
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar
+from latebind.lowering.tensor_ir.expr import TRUE, Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import cast, guard, maximum, where
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 _SUM, _MEAN, _MAX = range(3)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import bounds, python_floats, scalar
-from latebind.lowering.builder import Builder
-from latebind.lowering.expr import FALSE, TRUE, Convert, Expr, Load
-from latebind.lowering.values import Value
+from latebind.lowering.frontend import python_floats
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.tensor_ir import bounds, scalar
+from latebind.lowering.tensor_ir.expr import FALSE, TRUE, Convert, Expr, Load
+from latebind.lowering.tensor_ir.values import Value
 
 
 def check_converts(b: Builder, number: Any, dtype: torch.dtype, unless: Expr = FALSE) -> None:

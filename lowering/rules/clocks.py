@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from latebind.lowering import ir
-from latebind.lowering.builder import Builder
-from latebind.lowering.registry import lowers
-from latebind.lowering.values import Value
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import Value
 
 
 @lowers("latebind::read_clock")

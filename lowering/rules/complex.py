@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import complex_values, ir, scalar
-from latebind.lowering.builder import Builder
-from latebind.lowering.complex_values import from_planes
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Expr, ExprLike
-from latebind.lowering.registry import RULES, lowers_complex
+from latebind.lowering.frontend import complex_values
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.complex_values import from_planes
+from latebind.lowering.frontend.registry import RULES, lowers_complex
 from latebind.lowering.rules import matmul, pointwise
-from latebind.lowering.scalar import apply, eq, ne, where
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir, scalar
+from latebind.lowering.tensor_ir.expr import Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import apply, eq, ne, where
+from latebind.lowering.tensor_ir.values import Value
 
 
 def _planes(b: Builder, x: Any) -> tuple[Any, Any]:

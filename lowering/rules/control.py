@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import ir, scalar, sizes
-from latebind.lowering.builder import Builder
-from latebind.lowering.expr import Const, Expr
-from latebind.lowering.registry import lowers
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers
 from latebind.lowering.rules.numbers import item
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value, dense_strides
+from latebind.lowering.tensor_ir import ir, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Const, Expr
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value, dense_strides
 
 Subgraph = Callable[[Sequence[Any]], list[Any]]
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted, per_dim
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import converted, per_dim
 from latebind.lowering.rules.matmul import is_frozen
 from latebind.lowering.rules.padding import constant_pad
 from latebind.lowering.rules.reductions import Axes
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 _CHANNELS_LAST = (0, 2, 3, 4, 1)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import check_allocatable
 from latebind.lowering.rules.checked_numbers import check_converts
-from latebind.lowering.rules.common import check_allocatable
-from latebind.lowering.sizes import SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 
 @lowers("full")

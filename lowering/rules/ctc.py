@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 import torch
 
-from latebind.lowering import scalar
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import check_all, flatten
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import check_all, flatten
 from latebind.lowering.rules.control import counted_loop
-from latebind.lowering.scalar import apply, cast, eq, guard, ne, where
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import scalar
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.scalar import apply, cast, eq, guard, ne, where
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, positions, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import permute, reshape, window_count
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import permute, reshape, window_count
 from latebind.lowering.rules.matmul import batched_product
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.values import Value
 
 
 @lowers("torchvision::deform_conv2d")

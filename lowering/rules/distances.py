@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from latebind.lowering import scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import broadcast_shape, broadcast_to
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import broadcast_shape, broadcast_to
 from latebind.lowering.rules.pointwise import power, sign
-from latebind.lowering.scalar import apply, cast, eq, where
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.scalar import apply, cast, eq, where
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 Difference = Callable[[Indices, Expr], Expr]
 

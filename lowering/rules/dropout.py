@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from latebind.lowering import ir, scalar
-from latebind.lowering.builder import Builder
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import permute
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import permute
 from latebind.lowering.rules.random_numbers import Shape, coin_flips, memory_order
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir, scalar
+from latebind.lowering.tensor_ir.values import Value
 
 
 @lowers("native_dropout")

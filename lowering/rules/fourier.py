@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import complex_values, scalar, sizes
-from latebind.lowering.builder import Builder
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers_complex
-from latebind.lowering.rules.common import inserted, permute, replaced, reshape
+from latebind.lowering.frontend import complex_values
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers_complex
+from latebind.lowering.frontend.tensor_operations import inserted, permute, replaced, reshape
 from latebind.lowering.rules.views import window
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 _PAIR = (sizes.size(2),)
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import TRUE, Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted, replaced
-from latebind.lowering.scalar import apply, cast, where
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import converted, replaced
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.expr import TRUE, Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import apply, cast, where
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 # ATen's numbers for the interpolation and padding modes.
 _LINEAR, _NEAREST, _CUBIC = range(3)

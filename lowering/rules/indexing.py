@@ -8,13 +8,10 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, positions, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.checked_numbers import check_converts
-from latebind.lowering.rules.common import (
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
     COMBINES,
     at_least_1d,
     axis,
@@ -26,9 +23,12 @@ from latebind.lowering.rules.common import (
     replaced,
     reshape,
 )
+from latebind.lowering.rules.checked_numbers import check_converts
 from latebind.lowering.rules.selection import true_positions
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, ExprLike
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from latebind.lowering import dtypes, ir, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr, Load, symbols
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import broadcast_element, check_broadcasts_to, converted, reshape
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
+    broadcast_element,
+    check_broadcasts_to,
+    converted,
+    reshape,
+)
 from latebind.lowering.rules.reductions import Axes
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, ir, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Load, symbols
+from latebind.lowering.tensor_ir.values import Value
 
 
 def is_frozen(x: Value) -> bool:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from latebind.lowering import dtypes, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import as_traced, reshape
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import as_traced, reshape
 from latebind.lowering.rules.reductions import Axes, moments
-from latebind.lowering.scalar import apply, cast
-from latebind.lowering.sizes import SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.scalar import apply, cast
+from latebind.lowering.tensor_ir.sizes import SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 Element = Callable[[Indices], Expr]
 

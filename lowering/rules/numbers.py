@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import python_floats, scalar, sizes
-from latebind.lowering.builder import Builder
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import FALSE, TRUE, Apply, Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.frontend import python_floats
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import axis
+from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir.expr import FALSE, TRUE, Apply, Expr
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 _NAMED_ERRORS = (ValueError, IndexError, ZeroDivisionError, OverflowError)
 _LOWEST, _HIGHEST = -sizes.INT64_LIMIT, sizes.INT64_LIMIT - 1

@@ -7,14 +7,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import TRUE, Expr
-from latebind.lowering.registry import lowers
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import converted
 from latebind.lowering.rules.checked_numbers import check_converts
-from latebind.lowering.rules.common import converted
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.expr import TRUE, Expr
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 
 def _amounts(x: Value, padding: Sequence[SizeLike]) -> list[tuple[Size, SizeLike, SizeLike]]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from latebind.lowering import dtypes, positions, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted, per_dim, window_count
-from latebind.lowering.sizes import SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import converted, per_dim, window_count
+from latebind.lowering.tensor_ir import dtypes, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 
 @lowers("col2im")

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, python_floats, scalar
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Const, Expr, ExprLike
-from latebind.lowering.registry import lowers
+from latebind.lowering.frontend import python_floats
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import broadcast_element, broadcast_shape, broadcast_to
 from latebind.lowering.rules.checked_numbers import check_converts
-from latebind.lowering.rules.common import broadcast_element, broadcast_shape, broadcast_to
-from latebind.lowering.scalar import apply, eq, maximum, minimum, ne, where
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar
+from latebind.lowering.tensor_ir.expr import Const, Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import apply, eq, maximum, minimum, ne, where
+from latebind.lowering.tensor_ir.values import Value
 
 Formula = Callable[..., ExprLike]
 

@@ -11,15 +11,21 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, positions, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis, broadcast_element, broadcast_shape, converted, flatten
-from latebind.lowering.scalar import apply, cast, maximum, minimum, where
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
+    axis,
+    broadcast_element,
+    broadcast_shape,
+    converted,
+    flatten,
+)
+from latebind.lowering.tensor_ir import dtypes, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import apply, cast, maximum, minimum, where
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 f32, f64 = torch.float32, torch.float64
 

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, ir, scalar, sizes, traced_sizes
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import (
+from latebind.lowering.frontend import traced_sizes
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
     broadcast_element,
     broadcast_shape,
     broadcast_to,
@@ -25,8 +24,10 @@ from latebind.lowering.rules.common import (
     reshape,
 )
 from latebind.lowering.rules.sorting import insertion_points, sorted_along
-from latebind.lowering.sizes import SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, ir, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, ExprLike
+from latebind.lowering.tensor_ir.sizes import SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 Shape = Sequence[SizeLike]
 

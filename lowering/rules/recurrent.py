@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from latebind.lowering import scalar
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import permute
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import permute
 from latebind.lowering.rules.control import counted_loop
 from latebind.lowering.rules.matmul import product_with_bias
-from latebind.lowering.scalar import apply
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import scalar
+from latebind.lowering.tensor_ir.expr import Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import apply
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 
 @dataclass(frozen=True)

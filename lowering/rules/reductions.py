@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, positions, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis, converted, replaced
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import axis, converted, replaced
 from latebind.lowering.rules.control import counted_loop
-from latebind.lowering.scalar import apply, cast
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import apply, cast
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 Dims = int | Sequence[int] | None
 

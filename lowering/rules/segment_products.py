@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import converted
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import converted
 from latebind.lowering.rules.matmul import is_frozen
 from latebind.lowering.rules.segments import checked_offsets, segment_ids
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 # Below this many elements in a matrix, a loop that fuses with its neighbours is faster than a call.
 _LEAST_FOR_LIBRARY = 16

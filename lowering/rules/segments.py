@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, scalar
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import COMBINES, as_traced, check_allocatable, converted
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import COMBINES, as_traced, check_allocatable, converted
+from latebind.lowering.tensor_ir import dtypes, scalar
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 
 def checked_offsets(b: Builder, offsets: Value, total: Size) -> Value:

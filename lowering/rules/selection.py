@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import positions, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr, Var, indices_of
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import (
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
     broadcast_shape,
     broadcast_to,
     check_all,
@@ -20,8 +18,10 @@ from latebind.lowering.rules.common import (
     reshape,
 )
 from latebind.lowering.rules.segments import segment_ids
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import positions, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Var, indices_of
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 
 def true_positions(b: Builder, mask: Value) -> Value:

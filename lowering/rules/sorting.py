@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import scalar, sizes
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import (
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
     axis,
     converted,
     flatten,
@@ -25,8 +23,10 @@ from latebind.lowering.rules.common import (
 from latebind.lowering.rules.control import counted_loop
 from latebind.lowering.rules.pointwise import promoted_dtype
 from latebind.lowering.rules.selection import true_positions
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 
 def sorted_along(b: Builder, x: Value, dim: int, descending: bool, keep: Size | None = None) -> list[Value]:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import torch
 
-from latebind.lowering.builder import Builder
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers
 from latebind.lowering.rules.pointwise import elementwise, pointwise
-from latebind.lowering.scalar import apply, cast, eq, where
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.scalar import apply, cast, eq, where
+from latebind.lowering.tensor_ir.values import Value
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

@@ -8,17 +8,25 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import Expr, ExprLike
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import at_least_1d, axis, converted, flatten, inserted, replaced, reshape
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
+    at_least_1d,
+    axis,
+    converted,
+    flatten,
+    inserted,
+    replaced,
+    reshape,
+)
 from latebind.lowering.rules.pointwise import promoted_dtype
 from latebind.lowering.rules.reductions import Axes
 from latebind.lowering.rules.sorting import insertion_points, sorted_along
-from latebind.lowering.scalar import apply, cast, eq, ne, where
-from latebind.lowering.sizes import SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr, ExprLike
+from latebind.lowering.tensor_ir.scalar import apply, cast, eq, ne, where
+from latebind.lowering.tensor_ir.sizes import SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 # Up to this many candidates are each compared with, which fuses; more are sorted and searched.
 _MOST_COMPARED = 32

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from latebind.lowering import scalar, sizes
-from latebind.lowering.builder import Builder
-from latebind.lowering.registry import lowers
+from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import lowers
 from latebind.lowering.rules.control import cond, counted_loop
 from latebind.lowering.rules.selection import true_positions
 from latebind.lowering.rules.sorting import nms, sorted_along
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 
 @lowers("latebind::batched_nms")

@@ -6,14 +6,22 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from latebind.lowering import scalar, sizes
-from latebind.lowering.builder import Builder, Indices
 from latebind.lowering.errors import Unsupported
-from latebind.lowering.expr import Expr
-from latebind.lowering.registry import lowers
-from latebind.lowering.rules.common import axis, broadcast_to, flatten, inserted, permute, replaced, reshape
-from latebind.lowering.sizes import Size, SizeLike
-from latebind.lowering.values import Value
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.tensor_operations import (
+    axis,
+    broadcast_to,
+    flatten,
+    inserted,
+    permute,
+    replaced,
+    reshape,
+)
+from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import Size, SizeLike
+from latebind.lowering.tensor_ir.values import Value
 
 lowers("clone alias detach lift_fresh lift_fresh_copy alias_copy detach_copy")(lambda b, x, *_: x)
 lowers("permute permute_copy")(permute)

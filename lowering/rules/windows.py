@@ -9,12 +9,12 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from latebind.lowering import dtypes, scalar, sizes
-from latebind.lowering.builder import Builder, Indices
-from latebind.lowering.expr import TRUE, Expr
-from latebind.lowering.rules.common import converted
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.frontend.builder import Builder, Indices
+from latebind.lowering.frontend.tensor_operations import converted
+from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir.expr import TRUE, Expr
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 # Up to this many taps are written out, so that no loop sits inside the vectorised one.
 _MOST_UNROLLED = 16

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import latebind
 from latebind import _pipeline
-from latebind.lowering.boundary import lower_graph
+from latebind.lowering.frontend.whole_graph import lower_graph
 from support import assert_agrees
 
 attend = F.scaled_dot_product_attention

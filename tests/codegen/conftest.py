@@ -7,7 +7,7 @@ from latebind import _pipeline, _triton
 from latebind._options import Options
 from latebind._registration import compile_afresh
 from latebind.codegen import cpp, triton
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.tensor_ir.interpreter import interpret
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import torch
 from latebind.codegen.cpp import print_program
 from latebind.codegen.needs import Needs
 
-BASIC = ("latebind/loops.h", "latebind/program.h")
-WITH_MATMUL = tuple(sorted([*BASIC, "latebind/matmul.h"]))
+BASIC = ("latebind/program/loops.h", "latebind/program/program.h")
+WITH_MATMUL = tuple(sorted([*BASIC, "latebind/kernels/products/matmul.h"]))
 
 
 @pytest.mark.parametrize(

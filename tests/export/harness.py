@@ -12,11 +12,11 @@ import latebind
 from latebind._export.flatten import Dimension, State, UserInput, flatten_program
 from latebind._options import Options
 from latebind._pipeline import compile_aten_graph
-from latebind.lowering import ir
-from latebind.lowering.boundary import lower_graph
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.frontend.whole_graph import lower_graph
 from latebind.lowering.passes import optimise
-from latebind.lowering.verifier import verify
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.verifier import verify
 from support import assert_agrees, runs_as_cpp
 
 

@@ -12,7 +12,7 @@ from torch.export import Dim
 
 import latebind
 from latebind._export.flatten import Dimension, JaggedLayout, State, UserInput, Weight, flatten_program
-from latebind.lowering.traced_sizes import guarded_minimum
+from latebind.lowering.frontend.traced_sizes import guarded_minimum
 from support import assert_agrees
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import os
 import traceback
 from collections import Counter
@@ -18,13 +17,12 @@ from latebind._export.flatten import State, UserInput, flatten_program
 from latebind._options import Options
 from latebind._registration import compile_afresh
 from latebind.codegen.cpp import print_program
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.tensor_ir.interpreter import interpret
 from support import attempt, dense_leaves, is_compilers_error
 
 LEGS = ("module", "interpreter", "cpu", "triton")
 _BAD_DATA = (RuntimeError, IndexError, ValueError, ArithmeticError)
 _TOLERANCE = 2e-4
-_UNCHECKED = {"check": False} if "check" in inspect.signature(latebind.export).parameters else {}
 
 
 class Mismatch(Exception):
@@ -139,7 +137,7 @@ class ExportTrial(Trial):
             args, shapes = tuple(x.clone() for x in self.calls["ordinary"]), self.program.dynamic_shapes()
             try:
                 # Export's own check would turn a wrong result into a refusal.
-                self.exported = latebind.export(self.function, args, None, shapes, **_UNCHECKED)
+                self.exported = latebind.export(self.function, args, None, shapes, check=False)
             except latebind.CaptureError as error:
                 self.outcome.refusal = str(error)
                 return

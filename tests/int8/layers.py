@@ -9,7 +9,7 @@ from latebind._export.flatten import Weight, flatten_program
 from latebind._options import Options
 from latebind._pipeline import compile_aten_graph
 from latebind._registration import compile_afresh
-from latebind.lowering import ir
+from latebind.lowering.tensor_ir import ir
 
 ops = torch.ops.quantized_decomposed
 INT8 = (-128, 127, torch.int8)

@@ -9,12 +9,12 @@ from torch.nn import functional
 
 import latebind
 from latebind._export.flatten import Weight, flatten_program
-from latebind.lowering.boundary import lower_graph
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.frontend.whole_graph import lower_graph
 from latebind.lowering.passes import fuse_maps, optimise
 from latebind.lowering.passes.quantised import use_int8_kernels
-from latebind.lowering.printer import program_text
-from latebind.lowering.verifier import verify
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.printer import program_text
+from latebind.lowering.tensor_ir.verifier import verify
 
 UINT8 = (0, 255, torch.uint8)
 TO_INT8, TO_FLOATS = ("int8_linear", torch.int8), ("int8_linear", torch.float32)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from latebind.lowering import ir
-from latebind.lowering.builder import Builder
+from latebind.lowering.frontend.builder import Builder
 from latebind.lowering.passes.dead_code import remove_dead_code
-from latebind.lowering.verifier import InvalidProgram, verify
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.verifier import InvalidProgram, verify
 
 
 def test_a_bound_outlives_the_size_that_it_named():

@@ -11,10 +11,10 @@ from torch.export import Dim
 import latebind
 from latebind._export.flatten import flatten_program
 from latebind._pipeline import plan
-from latebind.lowering import ir
-from latebind.lowering.interpreter import interpret
 from latebind.lowering.passes import optimise
-from latebind.lowering.printer import program_text
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.printer import program_text
 from support import Interpreted, assert_agrees
 
 

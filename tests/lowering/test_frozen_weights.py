@@ -4,8 +4,8 @@ import torch
 
 from latebind import export
 from latebind._export.flatten import flatten_program
-from latebind.lowering import ir
-from latebind.lowering.boundary import lower_graph
+from latebind.lowering.frontend.whole_graph import lower_graph
+from latebind.lowering.tensor_ir import ir
 
 
 class Experts(torch.nn.Module):

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from latebind.lowering import ir
 from latebind.lowering.passes import optimise
-from latebind.lowering.printer import program_text
-from latebind.lowering.verifier import InvalidProgram, verify
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.printer import program_text
+from latebind.lowering.tensor_ir.verifier import InvalidProgram, verify
 from support import Interpreted, assert_agrees
 
 

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latebind.lowering import bounds, ir, positions, sizes
-from latebind.lowering.evaluator import Evaluator
-from latebind.lowering.expr import indices_of, vars_of
-from latebind.lowering.intervals import Interval
+from latebind.lowering.tensor_ir import bounds, ir, positions, sizes
+from latebind.lowering.tensor_ir.evaluator import Evaluator
+from latebind.lowering.tensor_ir.expr import indices_of, vars_of
+from latebind.lowering.tensor_ir.intervals import Interval
 
 n = sizes.Symbol.create("n")
 kept = sizes.Symbol.create("kept", upper=n)

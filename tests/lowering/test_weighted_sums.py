@@ -8,8 +8,8 @@ import latebind
 from latebind._export.flatten import flatten_program
 from latebind._options import Options
 from latebind._pipeline import compile_aten_graph, plan
-from latebind.lowering.interpreter import interpret
-from latebind.lowering.printer import program_text
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.printer import program_text
 from support import assert_agrees
 
 

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import latebind
 from latebind._export.flatten import flatten_program
-from latebind._mobile import memory
+from latebind._mobile import output_planning
 from latebind._package import building, container
 from latebind._pipeline import plan
 
@@ -21,8 +21,8 @@ def room(function, most=100, capacity=None):
     flat = flatten_program(program := export(function, most))
     lowered = plan(flat.graph, flat.constant_inputs)
     signature = building.describe(program, flat, lowered, "cpu", container.Blobs(), ())["signature"]
-    capacities = memory.checked_capacities(capacity, signature["outputs"])
-    (planned,) = memory.plan_outputs(signature, lowered, capacities)
+    capacities = output_planning.checked_capacities(capacity, signature["outputs"])
+    (planned,) = output_planning.plan_outputs(signature, lowered, capacities)
     return planned["basis"], planned["sizes"]
 
 

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 from latebind import _pipeline
 from latebind._options import Options
 from latebind._registration import Backend
-from latebind.lowering.boundary import lower_graph
-from latebind.lowering.importer import rule_for
-from latebind.lowering.interpreter import interpret
-from latebind.lowering.verifier import verify
+from latebind.lowering.frontend.importer import rule_for
+from latebind.lowering.frontend.whole_graph import lower_graph
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.verifier import verify
 
 MANY, SIZES = 19, (0, 1, 19)
 REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)

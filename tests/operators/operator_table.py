@@ -10,15 +10,15 @@ import torch
 
 from latebind import _pipeline, _triton
 from latebind._capture.decompositions import decomposition_table
+from latebind.lowering.frontend.registry import COMPLEX_RULES, RULES
 from latebind.lowering.library import ROUTINES
-from latebind.lowering.registry import COMPLEX_RULES, RULES
 
 PAGE = Path(__file__).parents[2] / "docs" / "operator-table.md"
 
-_FROM_LAYOUT = "Answered from the layout that eager would have, in `lowering/aliasing.py`."
+_FROM_LAYOUT = "Answered from the layout that eager would have, in `lowering/frontend/aliasing.py`."
 # Core operators that have neither a rule nor a decomposition.
 CORE_WITHOUT_A_RULE = {
-    "as_strided": "Native: a view of its base's memory, built in `lowering/aliasing.py`.",
+    "as_strided": "Native: a view of its base's memory, built in `lowering/frontend/aliasing.py`.",
     "atan2.out": "Never in a graph: functionalisation rewrites it as `atan2`.",
     "resize_": "It changes a tensor's shape in place, which Dynamo does not trace: the graph breaks there.",
     "sym_is_contiguous": "Never in a graph: tracing answers it.",

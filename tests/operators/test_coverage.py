@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from operators import operator_table
 
-from latebind.lowering.registry import COMPLEX_RULES, RULES
+from latebind.lowering.frontend.registry import COMPLEX_RULES, RULES
 from support import Interpreted, assert_agrees
 
 aten = torch.ops.aten

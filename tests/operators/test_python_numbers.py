@@ -9,9 +9,9 @@ import torch
 
 import latebind
 from latebind._export.flatten import flatten_program
-from latebind.lowering.boundary import lower_graph
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.frontend.whole_graph import lower_graph
 from latebind.lowering.passes import optimise
+from latebind.lowering.tensor_ir.interpreter import interpret
 from support import Interpreted
 
 NAN, INF, LOWEST, HIGHEST = math.nan, math.inf, -(2**63), 2**63 - 1

@@ -10,7 +10,7 @@ import latebind
 from latebind._options import Options
 from latebind._pipeline import compile_aten_graph
 from latebind._registration import compile_afresh
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.tensor_ir.interpreter import interpret
 from support import Interpreted
 
 DRAWS = {

@@ -12,8 +12,8 @@ import torch
 from operators.batches import MANY, Batch, Case
 from operators.table import FAMILIES
 
-from latebind.lowering.dtypes import NAMES
-from latebind.lowering.registry import COMPLEX_RULES, RULES
+from latebind.lowering.frontend.registry import COMPLEX_RULES, RULES
+from latebind.lowering.tensor_ir.dtypes import NAMES
 
 EXHAUSTIVE = os.environ.get("LATEBIND_TEST_EXHAUSTIVE") == "1"
 # In the other families, a dtype changes little but what a kernel loads and stores.

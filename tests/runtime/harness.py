@@ -68,8 +68,8 @@ def _kernels_behind(source: str, seen: set[str]) -> Iterator[str]:
         if name not in seen:
             seen.add(name)
             yield from _kernels_behind((RUNTIME / f"include/latebind/{name}.h").read_text(), seen)
-            if (definition := RUNTIME / f"src/kernels/{name}.cpp").exists():
-                yield name
+            if (definition := RUNTIME / f"src/kernels/{Path(name).name}.cpp").exists():
+                yield definition.stem
                 yield from _kernels_behind(definition.read_text(), seen)
 
 

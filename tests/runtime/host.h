@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "latebind/core.h"
+#include "latebind/program/core.h"
 
 using namespace lb;
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from runtime.harness import FLOATS, Kernels, assert_near, blank, fenced, view
 
 SOURCE = r"""
-#include "latebind/attention.h"
-#include "latebind/attention_backward.h"
+#include "latebind/kernels/attention/attention.h"
+#include "latebind/kernels/attention/attention_backward.h"
 #define IN(T) View<const T, 3>&
 #define SEGMENTS const i64 *q_offsets, const i64 *kv_offsets, i64 segments, f64 scale, i64 causal
 #define ENTRY(T)                                                                                          \

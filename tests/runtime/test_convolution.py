@@ -21,7 +21,7 @@ from runtime.harness import (
 )
 
 SOURCE = rf"""
-#include "latebind/convolution_gradient.h"
+#include "latebind/kernels/convolution/convolution_gradient.h"
 {WEIGHT_CACHE}
 #define ENTRY(T)                                                                                        \
   extern "C" const char* convolution_##T(View<T, 5>& out, View<const T, 5>& input,                      \

@@ -7,7 +7,7 @@ import torch
 from runtime.harness import FLOATS, Kernels, assert_near, blank, fenced
 
 SOURCE = r"""
-#include "latebind/fft.h"
+#include "latebind/kernels/fft/fft.h"
 #define SIGNATURE(name, T) extern "C" const char* name##_##T(T* out, const T* in, i64 rows, i64 n, f64 scale)
 #define ENTRY(T)                                                                 \
   SIGNATURE(fft, T) { RUN(fft_complex(host, out, in, rows, n, false, scale)); }  \

@@ -20,7 +20,7 @@ from runtime.harness import (
 )
 
 SOURCE = rf"""
-#include "latebind/matmul.h"
+#include "latebind/kernels/products/matmul.h"
 {WEIGHT_CACHE}
 #define ENTRY(T)                                                                                  \
   extern "C" const char* matmul_##T(View<T, 3>& out, View<const T, 3>& a, View<const T, 3>& b,    \

@@ -6,7 +6,7 @@ import torchvision
 from runtime.harness import FLOATS, Kernels, fenced, view
 
 SOURCE = r"""
-#include "latebind/nms.h"
+#include "latebind/kernels/nms.h"
 #define ENTRY(T)                                                                             \
   extern "C" const char* suppress_##T(View<const T, 2>& boxes, f64 threshold, bool* keep) {  \
     RUN(suppress(host, boxes, threshold, keep));                                             \

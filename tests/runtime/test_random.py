@@ -4,7 +4,7 @@ import torch
 from runtime.harness import Kernels, fenced
 
 SOURCE = r"""
-#include "latebind/random.h"
+#include "latebind/kernels/random.h"
 #define ENTRY(T) \
   extern "C" const char* draw_##T(T* values, i64 count) { RUN(draw_uniform(host, values, count)); }
 """

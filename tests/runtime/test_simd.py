@@ -99,7 +99,7 @@ APPROXIMATE = [
 CASES = exact_cases() + APPROXIMATE
 
 SOURCE = r"""
-#include "latebind/math.h"
+#include "latebind/simd/math.h"
 using namespace lb;
 
 #define ELEMENTWISE(name, Type, ...)                                                         \

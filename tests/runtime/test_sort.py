@@ -7,7 +7,7 @@ import torch
 from runtime.harness import CPP_TYPES, Kernels, fenced, view
 
 SOURCE = r"""
-#include "latebind/sort.h"
+#include "latebind/kernels/sort.h"
 #define ENTRY(T)                                                                                  \
   extern "C" const char* sort_##T(View<const T, 2>& rows, i64 keep, i64 descending, T* values,    \
                                   i64* indices) {                                                 \

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from latebind.lowering.python_floats import MATH_FUNCTIONS
+from latebind.lowering.frontend.python_floats import MATH_FUNCTIONS
 
 
 @torch.library.custom_op("latebind::python_math", mutates_args=())

@@ -16,7 +16,7 @@ from latebind._control_flow.source import usage
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind._torch_private.symbols import tree_leaves
 from latebind._tracer.interface import active
-from latebind.lowering import dtypes
+from latebind.lowering.tensor_ir import dtypes
 
 _PERCENT_FIELD = re.compile(r"(%[%dis])")
 

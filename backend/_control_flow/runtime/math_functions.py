@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from latebind._capture.operators.python_math import python_math
-from latebind.lowering import python_floats
+from latebind.lowering.frontend import python_floats
 
 _TESTS: dict[str, Any] = {
     "isfinite": lambda x: abs(x) < math.inf,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp.routines.registry import Host, prints_call
-from latebind.lowering import ir
+from latebind.lowering.tensor_ir import ir
 
 
 @prints_call

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp.routines.registry import CALLS, Host
-from latebind.lowering import ir
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import Value
 
 
 def _fourier(host: Host, op: ir.Call, rows: Value, **how: Any) -> Any:

@@ -9,8 +9,8 @@ import torch
 
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.routines.registry import Host, optional, prints_call
-from latebind.lowering import ir
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import Value
 
 
 def _quantisation(host: Host, scale: Any, zero: Any) -> str:

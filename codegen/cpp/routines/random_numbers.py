@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from latebind.codegen.cpp.routines.registry import Host, prints_call
-from latebind.lowering import ir
+from latebind.lowering.tensor_ir import ir
 
 
 def _draw(host: Host, op: ir.Call, *numbers: Any) -> Any:

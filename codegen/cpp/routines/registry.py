@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir.values import Value
 
 
 class Host(Protocol):

@@ -6,8 +6,8 @@ from typing import Any
 
 from latebind.codegen.cpp import syntax
 from latebind.codegen.cpp.routines.registry import CALLS, Host, prints_call
-from latebind.lowering import ir
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import Value
 
 
 @prints_call

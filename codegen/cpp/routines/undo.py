@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from latebind.codegen.cpp.routines.registry import Host, prints_call
-from latebind.lowering import ir
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import Value
 
 
 @prints_call

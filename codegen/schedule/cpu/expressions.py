@@ -22,8 +22,9 @@ from latebind.codegen.loops.terms import (
     Term,
 )
 from latebind.codegen.schedule.scope import Scope, count_uses
-from latebind.lowering import positions
-from latebind.lowering.expr import (
+from latebind.lowering.analysis.placement import Branch, Frame, Loop, own_cost
+from latebind.lowering.tensor_ir import positions
+from latebind.lowering.tensor_ir.expr import (
     TRUE,
     Affine,
     Apply,
@@ -38,10 +39,9 @@ from latebind.lowering.expr import (
     Require,
     Var,
 )
-from latebind.lowering.placement import Branch, Frame, Loop, own_cost
-from latebind.lowering.printer import INFIX
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir.printer import INFIX
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 
 @dataclass(frozen=True)

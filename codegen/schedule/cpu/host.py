@@ -13,12 +13,12 @@ from latebind.codegen.schedule.cpu.kernels import loops_over_rows, schedule_kern
 from latebind.codegen.schedule.cpu.shaping import cpu_nest
 from latebind.codegen.schedule.host import HostScheduler
 from latebind.codegen.schedule.scope import Scope
-from latebind.lowering import ir, scalar
-from latebind.lowering.accesses import with_addresses
+from latebind.lowering.analysis.accesses import with_addresses
 from latebind.lowering.errors import CompileError
-from latebind.lowering.expr import Expr
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Storage, Value, storage_of
+from latebind.lowering.tensor_ir import ir, scalar
+from latebind.lowering.tensor_ir.expr import Expr
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Storage, Value, storage_of
 
 # With more readers than this, listing a filter's rows once beats each reader listing them.
 _MOST_LISTINGS = 3

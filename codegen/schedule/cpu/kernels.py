@@ -19,10 +19,11 @@ from latebind.codegen.schedule.cpu.reductions import ReductionScheduler, look_ah
 from latebind.codegen.schedule.cpu.vectorising import reductions_over, should_vectorise
 from latebind.codegen.schedule.nests import Nest, Write
 from latebind.codegen.schedule.scope import Scope
-from latebind.lowering import dtypes, ir, placement, positions, sizes
-from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
-from latebind.lowering.placement import Loop
-from latebind.lowering.values import Value
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.placement import Loop
+from latebind.lowering.tensor_ir import dtypes, ir, positions, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Reduce, Var, loads, walk
+from latebind.lowering.tensor_ir.values import Value
 
 # A scatter of rows at least this wide is worth every thread reading all of its indices.
 _WIDE_ROW = 16

@@ -8,9 +8,9 @@ import torch
 
 from latebind.codegen.loops.terms import ONE, ZERO, Buffer, Extent, Local, Memory, Term
 from latebind.codegen.schedule.scope import symbols_of
-from latebind.lowering import sizes
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir import sizes
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Value
 
 
 class Parameters:

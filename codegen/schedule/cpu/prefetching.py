@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latebind.codegen.schedule.nests import Nest
-from latebind.lowering import bounds, placement, positions, scalar
-from latebind.lowering.expr import (
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.placement import Loop, Placements
+from latebind.lowering.tensor_ir import bounds, positions, scalar
+from latebind.lowering.tensor_ir.expr import (
     ORIGIN,
     TRUE,
     Affine,
@@ -20,9 +22,8 @@ from latebind.lowering.expr import (
     can_fail,
     loads,
 )
-from latebind.lowering.placement import Loop, Placements
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Value
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Value
 
 # Finding a row's address twice must cost much less than waiting for the row.
 _MOST_COST = 12

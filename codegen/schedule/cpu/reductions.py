@@ -30,9 +30,10 @@ from latebind.codegen.schedule.cpu.vectorising import (
 )
 from latebind.codegen.schedule.grouping import Group, ReductionGroups
 from latebind.codegen.schedule.nests import Nest
-from latebind.lowering import placement, scalar, sizes
-from latebind.lowering.expr import TRUE, Expr, Guard, Reduce, Var, walk
-from latebind.lowering.placement import Context, Loop
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.placement import Context, Loop
+from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir.expr import TRUE, Expr, Guard, Reduce, Var, walk
 
 # Up to this many terms, a plain float sum is as accurate as a cascaded one.
 _SHORT_SUM = 512

@@ -7,9 +7,9 @@ import torch
 from latebind.codegen.schedule import nests
 from latebind.codegen.schedule.cpu.vectorising import reductions_over, varying_with
 from latebind.codegen.schedule.nests import Nest
-from latebind.lowering import ir, positions, sizes
-from latebind.lowering.accesses import row_widths
-from latebind.lowering.expr import Apply, Load, Var, walk
+from latebind.lowering.analysis.accesses import row_widths
+from latebind.lowering.tensor_ir import ir, positions, sizes
+from latebind.lowering.tensor_ir.expr import Apply, Load, Var, walk
 
 _MOST_UNROLLED = 4
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from latebind.lowering import placement, sizes
-from latebind.lowering.accesses import jumps
-from latebind.lowering.expr import Expr, Reduce, Var, loads, walk
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.accesses import jumps
+from latebind.lowering.tensor_ir import sizes
+from latebind.lowering.tensor_ir.expr import Expr, Reduce, Var, loads, walk
 
 # Reductions up to this long stay in registers, as windows do.
 SHORT_REDUCTION = 64

@@ -28,8 +28,9 @@ from latebind.codegen.loops.terms import (
 from latebind.codegen.schedule.gpu.parameters import Parameters
 from latebind.codegen.schedule.gpu.scopes import GpuScope, Tile, branch_scope, enclosing
 from latebind.codegen.schedule.scope import Scope, count_uses, symbols_of
-from latebind.lowering import bounds, positions, sizes
-from latebind.lowering.expr import (
+from latebind.lowering.analysis.placement import Branch
+from latebind.lowering.tensor_ir import bounds, positions, sizes
+from latebind.lowering.tensor_ir.expr import (
     TRUE,
     Affine,
     Apply,
@@ -45,10 +46,9 @@ from latebind.lowering.expr import (
     Require,
     Var,
 )
-from latebind.lowering.placement import Branch
-from latebind.lowering.printer import INFIX
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Value, storage_of
+from latebind.lowering.tensor_ir.printer import INFIX
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Value, storage_of
 
 
 class ExpressionScheduler:

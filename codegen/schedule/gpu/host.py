@@ -12,10 +12,10 @@ from latebind.codegen.schedule.gpu.kernels import KernelBody, KernelScheduler, s
 from latebind.codegen.schedule.gpu.launches import LaunchScheduler
 from latebind.codegen.schedule.host import layout_of
 from latebind.codegen.schedule.nests import Nest, nest_of
-from latebind.lowering import ir
-from latebind.lowering.expr import Failure
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Storage, Value, storage_of
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.expr import Failure
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Storage, Value, storage_of
 
 
 def schedule(program: ir.Program, device: torch.device) -> host.GpuModule:

@@ -8,9 +8,9 @@ import torch
 
 from latebind.codegen.loops import host, terms
 from latebind.codegen.loops.terms import Call, Extent, Local, Term
-from latebind.lowering.expr import Affine, Apply, Const, Convert, Division, Expr, Guard, Load, walk
-from latebind.lowering.printer import INFIX
-from latebind.lowering.values import Value, storage_of
+from latebind.lowering.tensor_ir.expr import Affine, Apply, Const, Convert, Division, Expr, Guard, Load, walk
+from latebind.lowering.tensor_ir.printer import INFIX
+from latebind.lowering.tensor_ir.values import Value, storage_of
 
 _PYTHON_TYPES = (torch.bool, torch.int64, torch.float64)
 _NAMED = "floor_div remainder minimum maximum floor ceil trunc sqrt where neg not abs"

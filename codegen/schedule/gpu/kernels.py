@@ -40,11 +40,12 @@ from latebind.codegen.schedule.gpu.reductions import (
 from latebind.codegen.schedule.gpu.scopes import GpuScope
 from latebind.codegen.schedule.gpu.tiling import TILE, Group
 from latebind.codegen.schedule.nests import Nest, Write
-from latebind.lowering import dtypes, ir, placement, sizes
-from latebind.lowering.accesses import with_addresses
-from latebind.lowering.expr import Expr, Load, Var
-from latebind.lowering.sizes import Size
-from latebind.lowering.values import Storage
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.accesses import with_addresses
+from latebind.lowering.tensor_ir import dtypes, ir, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Load, Var
+from latebind.lowering.tensor_ir.sizes import Size
+from latebind.lowering.tensor_ir.values import Storage
 
 # The host cuts a scan or a filter into no more parts than one tile has lanes.
 _PARTS = TILE

@@ -18,12 +18,12 @@ from latebind.codegen.schedule.gpu import host_numbers
 from latebind.codegen.schedule.gpu.kernels import KernelBody, Posting, schedule_scalars
 from latebind.codegen.schedule.gpu.parameters import Parameters
 from latebind.codegen.schedule.host import HostScheduler
-from latebind.lowering import bounds, ir, sizes
-from latebind.lowering import expr as expressions
 from latebind.lowering.errors import Location
-from latebind.lowering.expr import Expr, Failure
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value, storage_of
+from latebind.lowering.tensor_ir import bounds, ir, sizes
+from latebind.lowering.tensor_ir import expr as expressions
+from latebind.lowering.tensor_ir.expr import Expr, Failure
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Storage, Value, storage_of
 
 # The reason given for a read that brings back no size.
 STATUS_READ = "to see whether a check failed"

@@ -9,9 +9,9 @@ import torch
 
 from latebind.codegen.loops.statements import BOARD
 from latebind.codegen.loops.terms import Buffer, Local, Term
-from latebind.lowering.expr import Failure
-from latebind.lowering.sizes import Size, Symbol
-from latebind.lowering.values import Storage, Value, storage_of
+from latebind.lowering.tensor_ir.expr import Failure
+from latebind.lowering.tensor_ir.sizes import Size, Symbol
+from latebind.lowering.tensor_ir.values import Storage, Value, storage_of
 
 
 class Host(Protocol):

@@ -16,9 +16,10 @@ from latebind.codegen.schedule.gpu.parameters import Parameters
 from latebind.codegen.schedule.gpu.scopes import GpuScope, Tile
 from latebind.codegen.schedule.grouping import ReductionGroups
 from latebind.codegen.schedule.scope import Scope
-from latebind.lowering import placement, positions, sizes
-from latebind.lowering.expr import Expr, Reduce
-from latebind.lowering.placement import Context, Loop, Placements
+from latebind.lowering.analysis import placement
+from latebind.lowering.analysis.placement import Context, Loop, Placements
+from latebind.lowering.tensor_ir import positions, sizes
+from latebind.lowering.tensor_ir.expr import Expr, Reduce
 
 Steps: TypeAlias = tuple[Term, Term, Term]  # start, stop and stride
 

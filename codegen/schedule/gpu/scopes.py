@@ -8,8 +8,8 @@ from typing import TypeAlias
 from latebind.codegen.loops.terms import Local, Term
 from latebind.codegen.schedule.gpu.tiling import TILE
 from latebind.codegen.schedule.scope import Scope
-from latebind.lowering.expr import Expr
-from latebind.lowering.placement import Branch
+from latebind.lowering.analysis.placement import Branch
+from latebind.lowering.tensor_ir.expr import Expr
 
 
 @dataclass(eq=False)

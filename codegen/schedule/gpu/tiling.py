@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from latebind.codegen.schedule.nests import Nest
-from latebind.lowering import sizes
-from latebind.lowering.accesses import jumps
-from latebind.lowering.expr import Expr, Load, Reduce, Var, loads, walk
-from latebind.lowering.placement import Loop
-from latebind.lowering.sizes import Size
+from latebind.lowering.analysis.accesses import jumps
+from latebind.lowering.analysis.placement import Loop
+from latebind.lowering.tensor_ir import sizes
+from latebind.lowering.tensor_ir.expr import Expr, Load, Reduce, Var, loads, walk
+from latebind.lowering.tensor_ir.sizes import Size
 
 TILE = 1024
 _UNKNOWN_ROW, _UNKNOWN_SEGMENT = 256, 32

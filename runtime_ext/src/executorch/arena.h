@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "latebind/core.h"
+#include "latebind/program/core.h"
 
 namespace lb::delegate {
 

@@ -1,6 +1,6 @@
-#include "latebind/attention.h"
+#include "latebind/kernels/attention/attention.h"
 
-#include "latebind/attention_blocks.h"
+#include "latebind/kernels/attention/attention_blocks.h"
 
 namespace lb {
 namespace {

@@ -1,6 +1,6 @@
-#include "latebind/attention_backward.h"
+#include "latebind/kernels/attention/attention_backward.h"
 
-#include "latebind/attention_blocks.h"
+#include "latebind/kernels/attention/attention_blocks.h"
 
 namespace lb {
 namespace {

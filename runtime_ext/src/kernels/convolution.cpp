@@ -1,13 +1,13 @@
 // Convolution as matrix products, in which a row holds everything that one output pixel reads.
-#include "latebind/convolution.h"
+#include "latebind/kernels/convolution/convolution.h"
 
-#include "latebind/convolution_window.h"
-#include "latebind/convolution_winograd.h"
-#include "latebind/convolution_xnnpack.h"
-#include "latebind/loops.h"
-#include "latebind/matmul.h"
-#include "latebind/matmul_xnnpack.h"
-#include "latebind/tasks.h"
+#include "latebind/kernels/convolution/convolution_window.h"
+#include "latebind/kernels/convolution/convolution_winograd.h"
+#include "latebind/kernels/convolution/convolution_xnnpack.h"
+#include "latebind/kernels/products/matmul.h"
+#include "latebind/kernels/products/matmul_xnnpack.h"
+#include "latebind/program/loops.h"
+#include "latebind/program/tasks.h"
 
 namespace lb {
 namespace {

@@ -1,7 +1,7 @@
-#include "latebind/convolution_gradient.h"
+#include "latebind/kernels/convolution/convolution_gradient.h"
 
-#include "latebind/convolution_window.h"
-#include "latebind/gemm.h"
+#include "latebind/kernels/convolution/convolution_window.h"
+#include "latebind/kernels/products/gemm.h"
 
 namespace lb {
 namespace {

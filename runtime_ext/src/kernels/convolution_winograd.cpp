@@ -1,12 +1,12 @@
 // A patch of 4 x 4 input pixels gives 2 x 2 results. Patches and filters are transformed to 16 points, at
 // every point a matrix product sums over the channels, and the 16 sums are transformed back. The coefficients
 // are only 1 and 1/2, so it rounds about as the direct way does, and a result reads only its own window.
-#include "latebind/convolution_winograd.h"
+#include "latebind/kernels/convolution/convolution_winograd.h"
 
-#include "latebind/convolution_window.h"
-#include "latebind/loops.h"
-#include "latebind/product_blocks.h"
-#include "latebind/tasks.h"
+#include "latebind/kernels/convolution/convolution_window.h"
+#include "latebind/kernels/products/product_blocks.h"
+#include "latebind/program/loops.h"
+#include "latebind/program/tasks.h"
 
 namespace lb::detail {
 namespace {

@@ -1,13 +1,13 @@
 // Threads share an image by bands of lines: rows in two dimensions, pixels in one. An operator's padding is
 // fixed when it is made, so it has none along that axis, and a band that needs some is copied with zeros.
 // XNNPACK allocates whenever an operator's input changes size, so all bands have one height at any batch.
-#include "latebind/convolution_xnnpack.h"
+#include "latebind/kernels/convolution/convolution_xnnpack.h"
 
-#include "latebind/convolution_window.h"
-#include "latebind/matmul_xnnpack.h"
+#include "latebind/kernels/convolution/convolution_window.h"
+#include "latebind/kernels/products/matmul_xnnpack.h"
 
 #if LB_FLOATS_IN_XNNPACK
-#include "latebind/xnnpack.h"
+#include "latebind/kernels/xnnpack.h"
 
 namespace lb::detail {
 namespace {

@@ -1,7 +1,7 @@
-#include "latebind/epilogue.h"
+#include "latebind/kernels/epilogue.h"
 
-#include "latebind/loops.h"
-#include "latebind/math.h"
+#include "latebind/program/loops.h"
+#include "latebind/simd/math.h"
 
 namespace lb {
 namespace {

@@ -1,10 +1,10 @@
 // Reduces every transform to ones that run side by side in the lanes of a register: the rows themselves if
 // they are many, else the columns of one row folded into a grid. A length with a large prime factor becomes a
 // convolution of a smooth length, and a real row of even length a complex one of half the length.
-#include "latebind/fft.h"
+#include "latebind/kernels/fft/fft.h"
 
-#include "latebind/fft_lanes.h"
-#include "latebind/matrix.h"
+#include "latebind/kernels/fft/fft_lanes.h"
+#include "latebind/kernels/products/matrix.h"
 
 namespace lb {
 namespace fft {

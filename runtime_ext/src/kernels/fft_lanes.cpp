@@ -1,7 +1,7 @@
 // Stockham's mixed-radix algorithm, which needs no reordering pass.
-#include "latebind/fft_lanes.h"
+#include "latebind/kernels/fft/fft_lanes.h"
 
-#include "latebind/floats.h"
+#include "latebind/kernels/floats.h"
 
 namespace lb::fft {
 namespace {

@@ -1,6 +1,6 @@
-#include "latebind/fft_tables.h"
+#include "latebind/kernels/fft/fft_tables.h"
 
-#include "latebind/lock.h"
+#include "latebind/program/lock.h"
 
 namespace lb::fft {
 

@@ -1,6 +1,6 @@
 // Two register-blocked kernels. The outer-product kernel broadcasts a from where it lies and reads rows of b
 // as vectors, from packed panels if b is large. The dot-product kernel reads both along k and packs nothing.
-#include "latebind/gemm.h"
+#include "latebind/kernels/products/gemm.h"
 
 #include "latebind/simd/tile.h"
 

@@ -1,7 +1,7 @@
-#include "latebind/int8_convolution.h"
+#include "latebind/kernels/int8/int8_convolution.h"
 
-#include "latebind/int8_layer.h"
-#include "latebind/int8_linear.h"
+#include "latebind/kernels/int8/int8_layer.h"
+#include "latebind/kernels/int8/int8_linear.h"
 
 namespace lb::int8 {
 namespace {

@@ -1,6 +1,6 @@
-#include "latebind/int8_layer.h"
+#include "latebind/kernels/int8/int8_layer.h"
 
-#include "latebind/simd.h"
+#include "latebind/simd/simd.h"
 
 namespace lb::int8 {
 namespace {

@@ -1,6 +1,6 @@
-#include "latebind/int8_linear.h"
+#include "latebind/kernels/int8/int8_linear.h"
 
-#include "latebind/int8_layer.h"
+#include "latebind/kernels/int8/int8_layer.h"
 
 namespace lb::int8 {
 

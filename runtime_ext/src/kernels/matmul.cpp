@@ -1,7 +1,7 @@
 // Chooses among XNNPACK, the host's BLAS and our own kernels, and shares a product among threads.
-#include "latebind/matmul.h"
+#include "latebind/kernels/products/matmul.h"
 
-#include "latebind/matmul_xnnpack.h"
+#include "latebind/kernels/products/matmul_xnnpack.h"
 
 namespace lb {
 namespace {

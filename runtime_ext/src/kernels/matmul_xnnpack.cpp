@@ -1,7 +1,7 @@
-#include "latebind/matmul_xnnpack.h"
+#include "latebind/kernels/products/matmul_xnnpack.h"
 
 #if LB_FLOATS_IN_XNNPACK
-#include "latebind/xnnpack.h"
+#include "latebind/kernels/xnnpack.h"
 
 namespace lb {
 namespace {

@@ -1,4 +1,4 @@
-#include "latebind/matrix.h"
+#include "latebind/kernels/products/matrix.h"
 
 #include "latebind/simd/tile.h"
 

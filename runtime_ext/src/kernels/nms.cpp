@@ -1,6 +1,6 @@
-#include "latebind/nms.h"
+#include "latebind/kernels/nms.h"
 
-#include "latebind/simd.h"
+#include "latebind/simd/simd.h"
 
 namespace lb {
 namespace {

@@ -1,6 +1,6 @@
-#include "latebind/product_blocks.h"
+#include "latebind/kernels/products/product_blocks.h"
 
-#include "latebind/tasks.h"
+#include "latebind/program/tasks.h"
 
 namespace lb::gemm {
 

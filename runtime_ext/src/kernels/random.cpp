@@ -1,8 +1,8 @@
-#include "latebind/random.h"
+#include "latebind/kernels/random.h"
 
-#include "latebind/lock.h"
-#include "latebind/loops.h"
-#include "latebind/math.h"
+#include "latebind/program/lock.h"
+#include "latebind/program/loops.h"
+#include "latebind/simd/math.h"
 
 namespace lb {
 namespace {

@@ -1,9 +1,9 @@
 // Keys that lie close together are ranked through a bitmap of their range. Others are sorted, after a hash
 // table has removed the repeats if there are many.
-#include "latebind/ranks.h"
+#include "latebind/kernels/ranks.h"
 
-#include "latebind/loops.h"
-#include "latebind/sort.h"
+#include "latebind/kernels/sort.h"
+#include "latebind/program/loops.h"
 
 namespace lb {
 namespace {

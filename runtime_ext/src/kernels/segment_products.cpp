@@ -1,7 +1,7 @@
-#include "latebind/segment_products.h"
+#include "latebind/kernels/products/segment_products.h"
 
-#include "latebind/product_blocks.h"
-#include "latebind/tasks.h"
+#include "latebind/kernels/products/product_blocks.h"
+#include "latebind/program/tasks.h"
 
 namespace lb {
 namespace {

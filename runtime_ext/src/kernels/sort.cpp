@@ -1,8 +1,8 @@
 // Each element becomes an unsigned key that orders as it should. Only keys and positions are sorted, so the
 // algorithms exist once for each key width, and values are gathered afterwards with their exact bits.
-#include "latebind/sort.h"
+#include "latebind/kernels/sort.h"
 
-#include "latebind/simd.h"
+#include "latebind/simd/simd.h"
 
 namespace lb {
 namespace {

@@ -1,4 +1,4 @@
-#include "latebind/xnnpack.h"
+#include "latebind/kernels/xnnpack.h"
 
 namespace lb::xnnpack {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "latebind/package.h"
-#include "latebind/scratch_pool.h"
+#include "latebind/program/scratch_pool.h"
 #include "package/package.h"
 #include "package/thread_pool.h"
 

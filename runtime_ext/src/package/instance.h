@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "latebind/lock.h"
+#include "latebind/program/lock.h"
 #include "package/undo_log.h"
 #include "package/weights.h"
 

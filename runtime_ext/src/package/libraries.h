@@ -10,7 +10,7 @@
 
 #include <memory>
 
-#include "latebind/lock.h"
+#include "latebind/program/lock.h"
 #include "package/container.h"
 
 namespace lb::package {

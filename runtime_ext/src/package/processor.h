@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "latebind/core.h"
+#include "latebind/program/core.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -1,7 +1,7 @@
 // The dtypes and layouts of the tensors that cross a package's boundary.
 #pragma once
 
-#include "latebind/core.h"
+#include "latebind/program/core.h"
 
 namespace lb::package {
 

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "latebind/undo.h"
+#include "latebind/kernels/undo.h"
 
 namespace lb::package {
 

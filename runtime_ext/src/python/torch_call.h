@@ -6,7 +6,7 @@
 #include <Python.h>
 
 #include "latebind/abi.h"
-#include "latebind/scratch_pool.h"
+#include "latebind/program/scratch_pool.h"
 #include "package/poll_timer.h"
 #include "python/torch_libraries.h"
 

@@ -13,12 +13,13 @@ from latebind._options import Options
 from latebind._registration import Backend
 from latebind._torch_private.patches.gate import hooks_enabled
 from latebind.codegen.cpp import print_program
-from latebind.lowering import fallbacks, ir
-from latebind.lowering.boundary import lower_graph
-from latebind.lowering.interpreter import interpret
+from latebind.lowering.frontend.registry import native_operators
+from latebind.lowering.frontend.whole_graph import lower_graph
 from latebind.lowering.passes import optimise
-from latebind.lowering.registry import native_operators
-from latebind.lowering.verifier import verify
+from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.interpreter import interpret
+from latebind.lowering.tensor_ir.printer import operator_name
+from latebind.lowering.tensor_ir.verifier import verify
 
 
 class Engine:
@@ -38,9 +39,7 @@ class Engine:
         verify(program)
         code = print_program(program) if self.prints_code else None
         self.sources += [code.source] if code else []
-        in_aten = {
-            fallbacks.name(op.target) for op in ir.all_ops(program.body) if isinstance(op, ir.Fallback)
-        }
+        in_aten = {operator_name(op.target) for op in ir.all_ops(program.body) if isinstance(op, ir.Fallback)}
 
         def run(arguments):
             self.ran = True

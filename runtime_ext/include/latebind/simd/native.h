@@ -3,7 +3,7 @@
 // vector extensions, and single instructions in assembly where GCC's and Clang's builtins differ.
 #pragma once
 
-#include "latebind/core.h"
+#include "latebind/program/core.h"
 
 #if defined(__AVX512F__) && defined(__AVX512DQ__) && defined(__AVX512BW__) && defined(__AVX512VL__)
 #define LB_AVX512 1

@@ -1,7 +1,7 @@
 // What library kernels need to work on tiles of registers: partial rows, transposition and lane sums.
 #pragma once
 
-#include "latebind/simd.h"
+#include "latebind/simd/simd.h"
 
 #define LB_UNROLL _Pragma("GCC unroll 16")
 

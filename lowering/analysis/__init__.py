@@ -1,0 +1,1 @@
+"""What passes and schedulers ask about a program. Nothing here changes one."""

@@ -1,0 +1,1 @@
+"""The tensor IR: its operations, expressions and sizes, and what prints, verifies and interprets it."""
