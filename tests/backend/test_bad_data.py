@@ -61,7 +61,7 @@ def test_a_bad_scatter_writes_nothing_outside_its_tensor():
 
     fast, index, arena = compiled(add_rows), torch.randint(50, (20_000,)), torch.zeros(3, 50, 32)
     for bad in (50, -1, 2**40):
-        with pytest.raises(IndexError):
+        with pytest.raises(RuntimeError, match="out of bounds"):  # as eager's scatter_add does
             fast(arena[1], changed(index, -2, bad), torch.ones(20_000, 32))
     assert not arena[::2].any()
 

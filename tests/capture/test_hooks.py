@@ -35,9 +35,9 @@ NEEDED_BY = {
     "node_evaluation": "capture/test_late_sizes.py::test_a_count_broadcasts_with_an_input_size",
     "packed_sequences": "capture/test_recurrent.py::test_bad_lengths_raise",
     "python_numbers": "operators/test_python_numbers.py::test_compiled[cancelling]",
-    "tensorified_floats": "operators/test_python_numbers.py::test_compiled[dividing]",
+    "tensorified_floats": "operators/test_edges.py::test_batch_norm_updates_its_statistics_at_any_size",
     "late_guards": "capture/test_control_flow.py::test_a_branch_that_is_not_taken_checks_nothing",
-    "ragged_size_guards": "capture/test_jagged.py::test_a_returned_tensor_has_a_gradient",
+    "ragged_size_guards": "capture/test_jagged.py::test_rows_selected_by_a_mask",
     "random_draws": "operators/test_random_numbers.py::test_each_draw_happens_once_whether_it_is_used_or_not",
     "row_length_attributes": "capture/test_jagged.py::test_in_place_update_of_an_input",
     "row_lengths": "capture/test_jagged.py::test_in_place_update_of_an_input",
@@ -62,4 +62,4 @@ def test_each_of_those_tests_fails_without_its_hook():
     )
     assert result.returncode == 0, result.stderr
     expected = {"none": pytest.ExitCode.OK} | dict.fromkeys(NEEDED_BY, pytest.ExitCode.TESTS_FAILED)
-    assert json.loads(result.stdout.splitlines()[-1]) == expected, result.stdout
+    assert json.loads(result.stdout.splitlines()[-1]) == expected, result.stdout + result.stderr

@@ -29,7 +29,9 @@ def main(arguments):
     torch.set_num_threads(1)  # Threads would not survive a fork.
     for name in ("hypothesis", "torchvision", "latebind._pipeline", "latebind._capture.dynamo"):
         importlib.import_module(name)
-    torch.compile(torch.sin, backend="aot_eager")(torch.ones(3, requires_grad=True))  # It imports much.
+    torch.compile(torch.sin, backend="aot_eager")(
+        torch.ones(3)
+    )  # It imports much. Autograd would forbid forks.
     statuses = {}
     for hook, test in zip(arguments[::2], arguments[1::2], strict=True):
         process = multiprocessing.get_context("fork").Process(target=run, args=(hook, test))

@@ -1,7 +1,7 @@
 """Which objects a value may be, once paths have rejoined.
 
 A join makes a new tensor or container, where Python would have one of the old ones. The difference shows
-in `is`, and when one of the two is changed. `memory.py` deals with changes to tensors.
+in `is`, and when one of the two is changed. The tracer deals with changes to tensors.
 """
 
 from __future__ import annotations
