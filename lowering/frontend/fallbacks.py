@@ -9,8 +9,8 @@ from torch import fx
 
 from latebind.lowering.frontend import complex_values, traced_sizes
 from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.registry import RULES
 from latebind.lowering.frontend.traced_sizes import TracedSizes
-from latebind.lowering.rules.numbers import item
 from latebind.lowering.tensor_ir import dtypes, ir, scalar, sizes
 from latebind.lowering.tensor_ir.printer import operator_name
 from latebind.lowering.tensor_ir.sizes import Size, Symbol
@@ -71,7 +71,7 @@ def build(b: Builder, known: TracedSizes, node: fx.Node, args: Any, kwargs: Any,
     def number(value: Value | None, traced: Any) -> Any:
         if value is None or isinstance(traced, torch.Tensor):
             return value
-        read = item(b, value)
+        read = RULES["aten::item"].lower(b, value)
         if isinstance(traced, torch.SymInt) and known.size(traced) is None:
             known.bind(traced, sizes.size(read))
         return read

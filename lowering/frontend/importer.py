@@ -14,9 +14,8 @@ from torch import fx
 from latebind.lowering.errors import Location, Unsupported
 from latebind.lowering.frontend import complex_values, fallbacks
 from latebind.lowering.frontend.builder import Builder
-from latebind.lowering.frontend.registry import COMPLEX_RULES, RULES, Rule
+from latebind.lowering.frontend.registry import COMPLEX_RULES, NUMBER_RULES, RULES, Rule
 from latebind.lowering.frontend.traced_sizes import TracedSizes
-from latebind.lowering.rules import numbers
 from latebind.lowering.tensor_ir import dtypes, ir, sizes
 from latebind.lowering.tensor_ir.sizes import Size, Symbol
 from latebind.lowering.tensor_ir.values import Value, dense_strides
@@ -124,8 +123,8 @@ class Importer:
         return tensor.device.type in self.native_devices and tensor.dtype in dtypes.COMPLEX
 
     def _lower(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if node.target in numbers.FUNCTIONS:
-            return numbers.FUNCTIONS[node.target](self.b, *args, **kwargs)
+        if node.target in NUMBER_RULES:
+            return NUMBER_RULES[node.target](self.b, *args, **kwargs)
         rule = rule_for(node)
         if rule is None:
             raise Unsupported(

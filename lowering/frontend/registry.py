@@ -26,6 +26,8 @@ class Rule:
 RULES: dict[str, Rule] = {}
 # For calls with a complex operand or result, which the rules above do not see.
 COMPLEX_RULES: dict[str, Rule] = {}
+# For Python's functions of numbers, such as `operator.add`, by the function.
+NUMBER_RULES: dict[Any, Callable[..., Any]] = {}
 
 
 def lowers(names: str, any_dtype: bool = False) -> Callable[[F], F]:

@@ -13,7 +13,7 @@ import torch
 from latebind.lowering.errors import Unsupported
 from latebind.lowering.frontend import python_floats
 from latebind.lowering.frontend.builder import Builder
-from latebind.lowering.frontend.registry import lowers
+from latebind.lowering.frontend.registry import NUMBER_RULES, lowers
 from latebind.lowering.frontend.tensor_operations import axis
 from latebind.lowering.tensor_ir import scalar, sizes
 from latebind.lowering.tensor_ir.expr import FALSE, TRUE, Apply, Expr
@@ -289,7 +289,7 @@ def python_math(b: Builder, name: str, operands: Sequence[Value]) -> Value:
 
 _MATH = "sqrt cos cosh sin sinh tan tanh asin acos atan log2"
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+NUMBER_RULES |= {
     operator.add: _add,
     operator.sub: _subtract,
     operator.mul: _multiply,

@@ -13,7 +13,11 @@ import torch
 from export.harness import Lowered, count_nodes, reloaded
 
 import latebind
+from latebind import _triton
+from latebind._export.flatten import flatten_program
+from latebind._pipeline import plan
 from latebind._tracer.operators import READ_CLOCK
+from latebind.lowering.frontend import fallbacks
 
 X = torch.ones(2)
 
@@ -77,6 +81,12 @@ def test_a_callback_of_the_garbage_collector_is_not_traced():
         gc.set_threshold(*thresholds)
         gc.callbacks.pop()
     assert {type(each) for each in times} == {float} and gc.isenabled()
+
+
+def test_a_gpu_leaves_a_clock_to_aten():
+    flat = flatten_program(latebind.export(lambda x: x * time.time(), (X,)))
+    (reason,) = fallbacks.listed(plan(flat.graph, (), _triton.target_for(X.device)))
+    assert "cannot read a clock" in reason
 
 
 def waits(x):

@@ -16,7 +16,7 @@ class Platform:
         self.target, self.machine = target, machines.for_target(target)
         self.executorch = self.machine.executorch_libraries().parent
         emulator = ["qemu-aarch64", "-cpu", "cortex-a76", "-L", "/usr/aarch64-linux-gnu"]
-        self.emulator = emulator if self.machine.is_foreign else []
+        self.emulator = emulator if self.machine.is_cross else []
 
     def build(self, output, *arguments):
         """Unoptimised, which is quicker: the models' libraries do the work."""

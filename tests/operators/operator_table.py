@@ -15,6 +15,7 @@ from latebind.lowering.library import ROUTINES
 
 PAGE = Path(__file__).parents[2] / "docs" / "operator-table.md"
 
+_RULES_AND_HELPERS = ("latebind.lowering.rules", "latebind.lowering.frontend.tensor_operations")
 _FROM_LAYOUT = "Answered from the layout that eager would have, in `lowering/frontend/aliasing.py`."
 # Core operators that have neither a rule nor a decomposition.
 CORE_WITHOUT_A_RULE = {
@@ -83,7 +84,7 @@ def _referred_to(item, scope):
         return [(x, scope) for x in (item.func, *item.args)]
     if isinstance(item, staticmethod | types.MethodType):
         return [(item.__func__, scope)]
-    if not str(getattr(item, "__module__", "")).startswith("latebind.lowering.rules"):
+    if not str(getattr(item, "__module__", "")).startswith(_RULES_AND_HELPERS):
         return []
     if inspect.isclass(item):
         return [(x, scope) for x in vars(item).values()]
@@ -108,7 +109,7 @@ def _packet(name):
 
 def _family(rule):
     module = rule.lower.__module__.rpartition(".")[2]
-    return {"common": "views", "special": "pointwise"}.get(module, module).replace("_", " ")
+    return {"tensor_operations": "views", "special": "pointwise"}.get(module, module).replace("_", " ")
 
 
 def _listed(names):

@@ -28,7 +28,7 @@ def test_core_operators_without_a_rule_need_no_fallback():
             F.fold(x.view(1, 4, 6), (3, 4), 2),
             aten._native_batch_norm_legit(images, None, None, mean, variance, True, 0.1, 1e-5),
             aten._native_batch_norm_legit.no_stats(images, None, None, True, 0.1, 1e-5),
-            window.as_strided((2, 2), (1, window.stride(0)), 13),
+            window.as_strided((2, 2), (1, window.stride(0)), 1),
             torch.atan2(x, x + 1, out=torch.empty_like(x)),
             x + x.is_contiguous(),
         )

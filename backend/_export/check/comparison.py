@@ -16,6 +16,8 @@ _EPSILONS_IN_LOW_PRECISION = 8
 
 
 def _dense(value: Any) -> Any:
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:  # No tensor holds it.
+        return value
     if isinstance(value, _NUMBERS):
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     if isinstance(value, Tensor) and is_jagged(value):  # Holes between its rows hold anything.
