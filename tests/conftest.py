@@ -15,6 +15,14 @@ settings.load_profile("seeded")
 TESTS = Path(__file__).parent
 # Their harnesses run graphs in eager or in the interpreter, unless a test is chosen to run as C++.
 _MAY_RUN_AS_CPP = ("capture", "export", "models")
+# Files and folders that `scripts/test` leaves out, besides the single tests that are marked slow.
+_SLOW = """
+    backend/test_process.py capture/test_recurrent.py capture/test_sweep.py codegen/test_warnings.py
+    distributed export/test_iterators.py fuzz/test_sanitizers.py int8/test_models.py
+    mobile/test_applications.py mobile/test_damage.py mobile/test_guide.py models operators/test_opinfo.py
+    operators/test_table.py runtime test_benchmarks.py test_installation.py triton/test_programs.py
+    triton/test_workloads.py
+"""
 _AS_CPP = pytest.StashKey[bool]()
 
 
@@ -54,6 +62,11 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    slow = {TESTS / name for name in _SLOW.split()}
+    assert all(path.exists() for path in slow)
+    for item in items:
+        if item.path in slow or item.path.parent in slow:
+            item.add_marker(pytest.mark.slow)
     _choose_tests_to_run_as_cpp(items, config.getoption("--as-cpp"))
 
 

@@ -21,8 +21,8 @@ SENSITIVE_TO_DTYPE = ("arithmetic", "logic", "reductions", "order")
 # Their gradients are PyTorch's formulas over operators that have rows of their own.
 WITHOUT_BACKWARD_RULES = ("arithmetic", "logic", "order", "creation", "products", "complex")
 # Shared memory, Python's control flow, random numbers and quantised models do not fit in a row.
-TESTED_ELSEWHERE = ("aten::as_strided_scatter", "higher_order::latebind_")
-MODULES_TESTED_ELSEWHERE = (".dropout", ".random_numbers", ".quantised")
+TESTED_ELSEWHERE = ("aten::as_strided_scatter", "higher_order::latebind_", "latebind::python_math")
+MODULES_TESTED_ELSEWHERE = (".clocks", ".dropout", ".random_numbers", ".quantised")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
