@@ -6,10 +6,11 @@ graph to ATen. Both evaluations go through the table of forms, so they agree on 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.fx import GraphModule, Node
 
 from latebind._boundary.arguments import CheckedCall
@@ -40,10 +41,11 @@ from latebind._torch_private.patches.dynamo import (
 )
 from latebind._torch_private.patches.jagged import cached_row_lengths, jagged_tangents, row_length_attributes
 from latebind._torch_private.patches.shapes import layout_guards
-from latebind._torch_private.symbols import UndecidedGuard, tree_leaves
+from latebind._torch_private.symbols import UndecidedGuard, is_late, require, tree_leaves
 
 # From an ATen graph and the positions of its weights to a function of a list of arguments.
 CompileGraph = Callable[[GraphModule, Sequence[int]], Any]
+_DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
 
 
 def install(backend_type: type) -> None:
@@ -171,6 +173,8 @@ class _Retrace:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self.latest = node
+            if function in _DIVISIONS and isinstance(args[0], int | SymInt) and isinstance(args[1], SymInt):
+                _require_nonzero(args[1])
             if node in self.eager_gradients:
                 return call_with_eager_gradient(function, args, kwargs)
             with FormMode():
@@ -194,6 +198,12 @@ class _Retrace:
 
         for step in steps:
             step.register_prehook(enter)
+
+
+def _require_nonzero(divisor: SymInt) -> None:
+    """sympy cancels `n // n` and the like, and the error with it."""
+    if is_late(divisor):
+        require(divisor != 0, "division by zero", ZeroDivisionError)
 
 
 def _method(name: str) -> Function:

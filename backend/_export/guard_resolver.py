@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import sympy
+import torch
 
 from latebind._control_flow.merge import raising
 from latebind._control_flow.merge.branching import assume
@@ -20,9 +22,12 @@ from latebind._tracer.interruptions import (
     NeedsConversion,
     Refusal,
     current_location,
+    is_program_file,
     program_frames,
 )
 
+# What lies between a line of the program and the listener.
+_ON_THE_WAY = ("latebind._torch_private.patches.", "latebind._control_flow.runtime.")
 _GUESSED_VALUE = 2
 _MOST_GUESSES = 64  # for one function, which may be looping until the guard's value changes
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
@@ -105,7 +110,13 @@ class GuardResolver:
         return symbol
 
     def dividing(self, divisor: Any) -> None:
-        if self.fake_env.decide(sympy.Ne(formula(divisor), 0), self.graphs.region.facts) is not True:
+        is_nonzero = sympy.Ne(formula(divisor), 0)
+        if self.fake_env.decide(is_nonzero, self.graphs.region.facts) is True:
+            return
+        # sympy cancels `n // n` and the like, and the error with it.
+        if isinstance(divisor, torch.SymInt) and _is_asked_by_program() and self.graphs.knows(is_nonzero):
+            self.graphs.require(is_nonzero, f"ZeroDivisionError: division by zero ({current_location()})")
+        else:
             raising.refuse_if_caught((ZeroDivisionError,))
 
     def _in_words(self, expr: Any) -> str:
@@ -147,6 +158,14 @@ class GuardResolver:
 
 def _asking_frame() -> types.FrameType | None:
     return next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
+
+
+def _is_asked_by_program() -> bool:
+    """As against a shape computation of PyTorch's or of ours, whose divisor may be 0 for an empty tensor."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
+        frame = frame.f_back
+    return is_program_file(frame.f_code.co_filename)
 
 
 def _age(expr: Any) -> int:

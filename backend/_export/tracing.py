@@ -23,6 +23,7 @@ from latebind._control_flow.conversion import Conversions
 from latebind._control_flow.merge import raising
 from latebind._control_flow.objects import watching
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
+from latebind._control_flow.objects.settings import Settings
 from latebind._control_flow.redirection import redirected
 from latebind._control_flow.runtime import structured_operators
 from latebind._export import outputs
@@ -181,6 +182,7 @@ class _Attempts:
         resolver = GuardResolver(inputs)
         with contextlib.ExitStack() as stack:
             stack.callback(snapshot.restore)
+            stack.callback(Settings().restore)
             self._first_call.preset()
             for context in (
                 _without_collection(),

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import io
 import logging
+import os
 import sys
 import threading
 import types
@@ -368,3 +369,21 @@ def test_a_module_that_a_branch_imports_is_real(tmp_path, monkeypatch):
 
     assert_followed(model)
     assert type(sys.modules.pop("imported_late").OFFSET) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda: os.environ.update(LATEBIND_TEST_MODE="other"), "os.environ"),
+        (lambda: torch.set_default_dtype(torch.float64), "the default dtype"),
+    ],
+)
+def test_a_setting_of_the_process_cannot_depend_on_data(change, name):
+    def model(x):
+        if x.sum() > 0:
+            change()
+        return x * len(os.environ.get("LATEBIND_TEST_MODE", "")) + torch.ones(())
+
+    with pytest.raises(latebind.CaptureError, match=f"a change to {name}"):
+        latebind.export(model, (torch.ones(2),), check=False)
+    assert "LATEBIND_TEST_MODE" not in os.environ and torch.get_default_dtype() == torch.float32

@@ -70,6 +70,7 @@ ON_INTEGERS = {
     "absolute": lambda a, b: [abs(a)],
     "floor_division": lambda a, b: [a // b, a % b],
     "nested_division": lambda a, b: [a // 3 // -2, a // 2 // b, a % -5],
+    "cancelled_division": lambda a, b: [a // a + b % 7],
     "cube": lambda a, b: [a**3],
     "high_power": lambda a, b: [a**11],
     "shift_left": lambda a, b: [a << b % 70 - 1],

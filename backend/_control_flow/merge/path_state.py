@@ -28,6 +28,7 @@ from latebind._control_flow.objects.holders import (
     write_cell,
 )
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
+from latebind._control_flow.objects.settings import Settings
 from latebind._control_flow.values import Missing
 from latebind._torch_private.fake_tensors import formula
 from latebind._tracer.interface import Memory, Region, Tracer, Uncertain
@@ -82,6 +83,7 @@ class State:
         others = [value for value, is_private in zip(values, self._private, strict=True) if not is_private]
         items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
         self.snapshot = ObjectSnapshot([*others, *items, tuple(roots)], cells)
+        self._settings = Settings()
         self.initial = Outcome(values, {}, {})
         self._positions = [iterators.position(value) for value in values]
         self._assign(values)
@@ -113,6 +115,9 @@ class State:
             elif self._private[n] and is_private[n] and _has_same_items(first, values[n]):
                 values[n] = first
         outcome = Outcome(values, self.restore(), self.tracer.undo_writes(region))
+        for name in self._settings.restore():
+            problem = f"cannot export a change to {name} in a branch or a loop on data."
+            raise Refusal(problem, "Change it back on the same path, or change it before the branch or loop.")
         for key in outcome.objects:
             if isinstance(holder := self.snapshot.reached[key], Native):
                 raise Refusal(
