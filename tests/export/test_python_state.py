@@ -201,9 +201,53 @@ def identity_in_a_caller(x):
     return x + (doubled_if_positive(x) is x)
 
 
+def writes_or_replaces(x):
+    track = Track(1)
+    if x.sum() > 0:
+        track.hits += 1
+    else:
+        track = Track(7)
+    return x * track.hits
+
+
+def writes_inside_what_is_chosen(x):
+    inner = {"total": x.sum()}
+    if x.sum() > 0:
+        inner["total"] = x.sum() * 2
+        outer = (inner,)
+    else:
+        outer = ({"total": x.sum() + 1},)
+    return outer[0]["total"]
+
+
+def adds_a_key_then_chooses(x):
+    state = {}
+    if x.sum() > 0:
+        state["total"] = x.sum() * 2
+        chosen = state
+    else:
+        state["total"] = x.sum() * 3
+        chosen = {"total": x.sum() + 1}
+    return chosen["total"] + state["total"]
+
+
+def writes_then_chooses_a_longer_list(x):
+    shared = other_name = [1]
+    if x.sum() > 0:
+        shared[0] = 4
+        chosen = shared
+    else:
+        chosen = [2, 3]
+    return x * sum(chosen) + other_name[0]
+
+
 @pytest.mark.parametrize(
     "function",
-    [reads_chosen, replaces_then_writes, two_names_on_every_path, identity_of_tensors, identity_in_a_caller],
+    [
+        *(reads_chosen, replaces_then_writes, two_names_on_every_path, identity_of_tensors),
+        *(identity_in_a_caller, writes_or_replaces, writes_inside_what_is_chosen, adds_a_key_then_chooses),
+        writes_then_chooses_a_longer_list,
+    ],
 )
 def test_a_chosen_object_is_followed(function):
     assert_followed(function)

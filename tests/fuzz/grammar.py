@@ -61,7 +61,7 @@ v.flip(0)
 v.cumsum(0, dtype=v.dtype) % 4
 v - v.sum(0, dtype=v.dtype) % 3
 v - v.sum(-1, keepdim=True, dtype=v.dtype) % 3
-v.sort(0).values
+v.sort(dim=0, stable=True).values
 v + v.shape[0] % 3
 """),
     "combine": ['"sum"', '"amax"', '"amin"'],
@@ -148,7 +148,7 @@ F.pad($a, (1, $k, $k, 0), value=2)
 torch.cat([$a, $a + 1], $dim)
 torch.cat([$a, -$a, $a[:, :1]], 1)
 torch.cat([$a.flatten(), $b.flatten().to($a.dtype)])[None]
-$a.sort($dim).values
+$a.sort(dim=$dim, stable=True).values
 $a.sort(dim=$dim, descending=True, stable=True).indices.to($a.dtype) % 8
 $a[$a.sum(1).argsort(stable=True)]
 torch.unique($a, return_inverse=True)[1].to($a.dtype) % 8

@@ -141,6 +141,10 @@ class ExportTrial(Trial):
             except latebind.CaptureError as error:
                 self.outcome.refusal = str(error)
                 return
+            except _BAD_DATA as error:
+                if repr(error) != repr(self.eager("ordinary")):
+                    raise
+                return  # The program raises on every path, and export raised what eager does.
             self.flat = flatten_program(self.exported)
             self.planned = _pipeline.plan(self.flat.graph, ())
             self.code = print_program(self.planned)
@@ -202,7 +206,9 @@ class GradientTrial(Trial):
             self.compare("cpu", self.compiled, (*self._SMALL, "several blocks"), 2)
 
     def observed(self, function, args):
-        return super().observed(functools.partial(_with_gradients, function), args)
+        observed = super().observed(functools.partial(_with_gradients, function), args)
+        # The arguments that follow are copies which the program never sees.
+        return observed if isinstance(observed, Exception) else observed[: -len(args)]
 
     def check(self, actual, expected):
         # Eager has no gradient once it has overwritten what it saved. A compiled graph may have saved less.

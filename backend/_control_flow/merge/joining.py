@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -66,11 +67,19 @@ class Joiner:
     """Each method takes one value for each path. Values that agree on every path share a slot."""
 
     def __init__(
-        self, tracer: Tracer, existing: Collection[int], fork: Fork | None, keeps_apart: bool
+        self,
+        tracer: Tracer,
+        existing: Collection[int],
+        paths: Sequence[Callable[[], AbstractContextManager[None]]],
+        fork: Fork | None,
+        keeps_apart: bool,
     ) -> None:
-        """`existing` holds the ids of the containers whose contents are joined in place."""
+        """`existing` holds the ids of the containers whose contents are joined in place.
+
+        Inside each of `paths`, those containers hold what that path left in them.
+        """
         self.tracer, self.existing, self.fork = tracer, existing, fork
-        self._keeps_apart = keeps_apart
+        self._paths, self._keeps_apart = paths, keeps_apart
         self.slots: list[Slot] = []
         self.sources: dict[int, Sequence[Any]] = {}  # for a slot of tensors, the value on each path
         self._containers: dict[Any, int] = {}
@@ -109,7 +118,7 @@ class Joiner:
             return Same(identity(first), first)
         if all(number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in present):
             return self._hole(values, present)
-        parts = [None if value is Missing.IGNORED else take_apart(value) for value in values]
+        parts = self._read(take_apart, values)
         forms = [
             part and part[0]
             for part, value in zip(parts, values, strict=True)
@@ -118,10 +127,19 @@ class Joiner:
         if forms[0] is not None and all(form == forms[0] for form in forms):
             count = len(next(filter(None, parts))[1])
             columns = [[part[1][n] if part else Missing.IGNORED for part in parts] for n in range(count)]
-            return Container(tuple(map(self.join, columns)), self._number_of(values), values)
+            return Container(tuple(map(self.join, columns)), self._number_of(values), forms[0], values)
         if all(type(value) in (list, GrowingList) for value in present):
-            return self._growing(present)
+            copies = self._read(lambda items: items.copy(), values)
+            return self._growing(present, [each for each in copies if each is not None])
         raise Mismatch(present)
+
+    def _read(self, read: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+        """Reads each value as its path left it. Gives None for one that is ignored."""
+        results = []
+        for path, value in zip(self._paths, values, strict=True):
+            with path():
+                results.append(None if value is Missing.IGNORED else read(value))
+        return results
 
     def _number_of(self, containers: Sequence[Any]) -> int:
         key = tuple(id(each) for each in containers if each is not Missing.IGNORED)
@@ -179,7 +197,8 @@ class Joiner:
             self.slots.append(slot)
         return Hole(self._slot_numbers[key], slot.dtype, slot.device, number)
 
-    def _growing(self, lists: Sequence[list[Any]]) -> Growing:
+    def _growing(self, sources: Sequence[list[Any]], lists: Sequence[list[Any]]) -> Growing:
+        """`lists` are copies of `sources`, with the items that each path left in them."""
         grown = [each for each in lists if isinstance(each, GrowingList)]
         items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
         advice = (
@@ -216,10 +235,10 @@ class Joiner:
             [varying, *shapes[0]] if axis is None else [*shapes[0][:axis], varying, *shapes[0][axis + 1 :]]
         )
         empty = tuple(0 if dim == axis else self.tracer.number(size) for dim, size in enumerate(shapes[0]))
-        head = self._add(("list", *map(id, lists)), Slot(dtype, device, tuple(shape)))
+        head = self._add(("list", *map(id, sources)), Slot(dtype, device, tuple(shape)))
         length = self._add(lengths, Slot(torch.int64, _CPU, ()), torch.int64)
         may_repeat = not of_numbers and any(map(self._may_repeat, lists))
-        return Growing(head, length, axis, of_numbers, may_repeat, self._number_of(lists), empty, lists)
+        return Growing(head, length, axis, of_numbers, may_repeat, self._number_of(sources), empty, sources)
 
     def _may_repeat(self, items: list[Any]) -> bool:
         """Whether two items may share memory, counting those that other steps of a loop add."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -127,7 +129,8 @@ class State:
         return outcome
 
     def plan(self, outcomes: Sequence[Outcome], fork: Fork | None = None) -> Plan:
-        joiner = Joiner(self.tracer, self.snapshot.reached, fork, self._watcher.keeps_apart)
+        paths = [functools.partial(self._objects_as_in, outcome) for outcome in outcomes]
+        joiner = Joiner(self.tracer, self.snapshot.reached, paths, fork, self._watcher.keeps_apart)
         variables = [joiner.variable(values) for values in zip(*(x.variables for x in outcomes), strict=True)]
         objects = {}
         for key in dict.fromkeys(key for outcome in outcomes for key in outcome.objects):
@@ -146,6 +149,17 @@ class State:
                 uncertain[each] = each.contents
         written = list(dict.fromkeys(each for each, _ in memory if each not in uncertain))
         return Plan(variables, objects, joiner.slots, written, uncertain, joiner.sources, fork)
+
+    @contextlib.contextmanager
+    def _objects_as_in(self, outcome: Outcome) -> Iterator[None]:
+        """Redoes a path's changes to objects, for reading an object that only this path hands on."""
+        for key, changed in outcome.objects.items():
+            refill(self.snapshot.reached[key], changed)
+        try:
+            yield
+        finally:
+            for key in outcome.objects:
+                refill(self.snapshot.reached[key], self.snapshot.before[key])
 
     def _contents(self, outcome: Outcome, key: int) -> Contents:
         return outcome.objects.get(key, self.snapshot.before[key])
@@ -177,11 +191,12 @@ class State:
         for memory, held in outcome.memory.items():
             memory.contents = held
         try:
-            for template, value in zip(plan.variables, outcome.variables, strict=True):
-                template.take(value, filled)
-            for key, (_, templates) in plan.objects.items():
-                for template, value in zip(templates, self._contents(outcome, key).values, strict=True):
+            with self._objects_as_in(outcome):
+                for template, value in zip(plan.variables, outcome.variables, strict=True):
                     template.take(value, filled)
+                for key, (_, templates) in plan.objects.items():
+                    for template, value in zip(templates, self._contents(outcome, key).values, strict=True):
+                        template.take(value, filled)
             tensors = [filled[n] if n in filled else self._filler(slot) for n, slot in enumerate(plan.slots)]
             memories = [tracer.memory_of(tensor) for tensor in tensors]
             # A tensor that can no longer be read is an error only where its variable is.

@@ -122,7 +122,8 @@ def take_apart(value: Any) -> tuple[Any, list[Any]] | None:
     return None
 
 
-def _put_together(example: Any, items: list[Any]) -> Any:
+def _put_together(example: Any, form: Any, items: list[Any]) -> Any:
+    """The inverse of `take_apart`. `example` may have had other keys when that gave `form`."""
     kind: type = type(example)
     if is_jagged(example):
         rows = Jagged.of(example)
@@ -133,9 +134,10 @@ def _put_together(example: Any, items: list[Any]) -> Any:
     if kind is slice or (isinstance(example, tuple) and hasattr(example, "_fields")):
         return kind(*items)
     if kind in SUPPORTED_NODES:
-        return SUPPORTED_NODES[kind].unflatten_fn(items, SUPPORTED_NODES[kind].flatten_fn(example)[1])
+        return SUPPORTED_NODES[kind].unflatten_fn(items, form[-1])
     twin = copy.copy(example)
-    vars(twin).update(zip(list(vars(example)), items, strict=True))
+    vars(twin).clear()
+    vars(twin).update(zip(form[1:], items, strict=True))
     return twin
 
 
@@ -145,6 +147,7 @@ class Container:
 
     items: tuple[Template, ...]
     number: int
+    form: Any = field(compare=False)
     sources: Sequence[Any] = field(compare=False)  # the container on each path
 
     def take(self, value: Any, filled: Filled) -> None:
@@ -155,7 +158,7 @@ class Container:
     def make(self, tensors: Received) -> Any:
         if self.number not in tensors.containers:
             example = next(each for each in self.sources if each is not Missing.IGNORED)
-            made = _put_together(example, [template.make(tensors) for template in self.items])
+            made = _put_together(example, self.form, [template.make(tensors) for template in self.items])
             tensors.containers[self.number] = made, self.sources
         return tensors.containers[self.number][0]
 
