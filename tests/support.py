@@ -1,7 +1,9 @@
 """Runs a function through latebind and compares every call with eager PyTorch."""
 
+import contextlib
 import copy
 import os
+import warnings
 from unittest import mock
 
 import torch
@@ -84,6 +86,15 @@ def attempt(function, args, grad=False):
         return observe(function, args, grad)
     except Exception as error:
         return error
+
+
+@contextlib.contextmanager
+def eager_warnings():
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(each.message) for each in caught if "runs in eager" in str(each.message)]
 
 
 def is_compilers_error(error):

@@ -6,6 +6,8 @@
 | Tracing to ATen, or compiling       | Dynamo's graph                                      |
 | Anything else, such as a guard      | The function's own lines; what it calls is compiled |
 
+A function that keeps a time limit runs in eager too, with what it calls.
+
 None of this applies under `fullgraph=True` or `fallback="error"`.
 """
 
@@ -17,7 +19,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from latebind._capture import handlers
+from latebind._capture import deadlines, handlers
 from latebind._capture.refusal import refusal
 from latebind._eager import EagerPart, EagerPolicy, summary_of
 from latebind._torch_private import traced_frames
@@ -31,6 +33,14 @@ _policy: ContextVar[EagerPolicy] = ContextVar("latebind_eager_policy")
 
 def compile_frame(frame: frames.Frame) -> Any:
     policy = frame.backend.eager_policy(**frame.settings)
+    may_skip = policy.is_allowed and not (frame.must_be_one_graph() or frame.is_resumed)
+    if may_skip and (line := deadlines.line_of_time_limit(frame.code, frame.globals)):
+        reason = (
+            "it keeps a time limit, which compiling would use up. Nothing that it calls is compiled either, "
+            "unless you pass that to torch.compile itself."
+        )
+        policy.report("function", reason, Location(frame.code.co_filename, line, frame.code.co_name))
+        return frames.compile_nothing_inside()
     token = _policy.set(policy)
     try:
         return frame.compile()

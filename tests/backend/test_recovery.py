@@ -1,7 +1,6 @@
 """A failure while compiling makes a part run in eager, with one warning, unless the user forbade that."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from latebind import _pipeline
 from latebind._capture import dynamo, table
 from latebind._registration import Backend
 from latebind.lowering.errors import SetupError
+from support import eager_warnings
 
 CALLS = [torch.tensor([1.0, -2, 3]), -torch.ones(3), torch.tensor([-1.0, 2, -3])]
 
@@ -35,15 +35,6 @@ FAULTS = {
     "graph": lambda patch: patch.setattr(_pipeline, "lower_graph", fail),
     "function": lambda patch: patch.setattr(guards.GuardBuilder, "SHAPE_ENV", fail),
 }
-
-
-@contextlib.contextmanager
-def eager_warnings():
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(each.message) for each in caught if "runs in eager" in str(each.message)]
 
 
 @pytest.mark.parametrize("part", ["line", "graph"])

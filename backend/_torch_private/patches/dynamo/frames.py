@@ -10,6 +10,8 @@ from typing import Any
 
 from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import BackendCompilerFailed, Unsupported, UserError
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental import _config as shape_config
 
 from latebind import _progress
@@ -28,12 +30,18 @@ class Frame:
     """One attempt of Dynamo's to compile a function. `compile()` makes it."""
 
     code: CodeType
+    globals: Mapping[str, Any]
     backend: Any
     # What `torch.compile` will pass to the backend: `options` and `mode`.
     settings: Mapping[str, Any]
     compile: Callable[[], Any]
     # Asked after a failure, since `error_on_graph_break` may be set in the middle of a frame.
     must_be_one_graph: Callable[[], bool]
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it is the rest of a function, which Dynamo wrote after a graph break."""
+        return self.code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
 
 
 def install(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None:
@@ -51,11 +59,17 @@ def install(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None:
             # Input sizes that happen to be equal would share a symbol, and compile again when they differ.
             separate_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
             with _progress.stage("tracing"), config.patch(_FLAGS), separate_sizes:
-                return compile_frame(Frame(arguments["code"], backend, settings, attempt, must_be_one_graph))
+                code, names = arguments["code"], arguments["globals"]
+                return compile_frame(Frame(code, names, backend, settings, attempt, must_be_one_graph))
 
         return compile_for_us if isinstance(backend, backend_type) else None
 
     open_at(convert_frame, "_compile", hook_for)
+
+
+def compile_nothing_inside() -> Any:
+    """The result of an attempt that leaves the function in eager, and compiles nothing that it calls."""
+    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY))
 
 
 def is_graph_break(error: BaseException) -> bool:
