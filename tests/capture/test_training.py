@@ -86,3 +86,20 @@ def test_autocast_to_bfloat16():
     calls = [(torch.randn(9, 8), keeping(kept, 9), torch.tensor([0, 4, 9])) for kept in (7, 5)]
     with torch.autocast("cpu", torch.bfloat16):
         check(attend, calls, grad=True, tolerance=0.1)  # a few steps of bfloat16, through a batch norm
+
+
+ROWS_FROM_A_COUNT = {
+    "remainder": lambda x, count: x[: count % 5],
+    "rest": lambda x, count: x[count:],
+    "one_more": lambda x, count: x[: count % 4 + 1],
+}
+
+
+@pytest.mark.parametrize("scan", [torch.cumsum, torch.logcumsumexp, torch.cummax, torch.cummin])
+@pytest.mark.parametrize("rows", ROWS_FROM_A_COUNT)
+def test_a_gradient_takes_no_shortcut_that_is_for_no_rows_or_one(rows, scan):
+    def scanned(x, keep):
+        result = scan(ROWS_FROM_A_COUNT[rows](x, keep.sum().item()), 0)
+        return result if isinstance(result, torch.Tensor) else result.values
+
+    check(scanned, [(torch.randn(6, 3), keeping(kept, 6)) for kept in (3, 0, 1, 5, 6)], grad=True)

@@ -77,10 +77,25 @@ def install() -> None:
 
 def harmless_value(shape_env: ShapeEnv, guard: Any) -> Any:
     """The value of a guard at an ordinary size, where any value would serve. None elsewhere."""
-    if _stage.get() is not Stage.SHAPE_FUNCTION and not _is_choosing_a_shortcut():
-        return None
+    if _stage.get() is not Stage.SHAPE_FUNCTION:
+        return _general_case(guard) if _is_choosing_a_shortcut() else None
     value = substitute(shape_env, guard, lambda _, is_late: _ORDINARY_SIZE if is_late else None)
     return value if isinstance(value, sympy.logic.boolalg.BooleanAtom) else None
+
+
+def _general_case(guard: Any) -> Any:
+    """A size equals nothing in particular, and is above any constant.
+
+    No value for the symbols would do, since it may make a size such as `n - count` or `count % 5` zero.
+    """
+    if isinstance(guard, sympy.Eq | sympy.Ne):
+        return sympy.sympify(isinstance(guard, sympy.Ne))
+    if isinstance(guard, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt):
+        return sympy.true if guard.lts.is_number else sympy.false if guard.gts.is_number else None
+    if isinstance(guard, sympy.And | sympy.Or | sympy.Not):
+        values = [_general_case(each) for each in guard.args]
+        return None if None in values else guard.func(*values)
+    return None
 
 
 def _is_choosing_a_shortcut() -> bool:
