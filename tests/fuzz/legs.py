@@ -56,9 +56,22 @@ def _threads(count):
         torch.set_num_threads(before)
 
 
+class _SavesOperands(torch.autograd.Function):
+    """`torch.cond` saves its operands, so it has no gradient once one has been overwritten."""
+
+    @staticmethod
+    def forward(context, result, *operands):
+        context.save_for_backward(*operands)
+        return result.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, *(None for _ in context.saved_tensors)
+
+
 def _plain_cond(test, then, otherwise, operands):
     """PyTorch's own compiles its branches, even in eager."""
-    return (then if test else otherwise)(*operands)
+    return _SavesOperands.apply((then if test else otherwise)(*operands), *operands)
 
 
 class Trial:
@@ -84,10 +97,13 @@ class Trial:
 
     def eager(self, name):
         if name not in self.expected:
-            # With more threads, eager's duplicate writes race.
-            with _threads(1), mock.patch.object(torch, "cond", _plain_cond):
-                self.expected[name] = self.observed(self.function, self.calls[name])
+            self.expected[name] = self.in_eager(self.calls[name])
         return self.expected[name]
+
+    def in_eager(self, args):
+        # With more threads, eager's duplicate writes race.
+        with _threads(1), mock.patch.object(torch, "cond", _plain_cond):
+            return self.observed(self.function, args)
 
     def assert_close(self, actual, expected):
         torch.testing.assert_close(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
@@ -100,14 +116,14 @@ class Trial:
                 expected = self.eager(name)
                 with _threads(threads):
                     actual = self.observed(function, args)
-                self.check(actual, expected)
+                self.check(actual, expected, args)
                 self.outcome.calls[leg] += not isinstance(expected, Exception)
             # Eager keeps what a failed call wrote before it failed, and a compiled program does not.
             if isinstance(self.expected.get(name), Exception) and "self.total" in self.program.source:
                 break
         self.outcome.calls = +self.outcome.calls
 
-    def check(self, actual, expected):
+    def check(self, actual, expected, args):
         if isinstance(expected, Exception) and not isinstance(expected, _BAD_DATA):
             raise expected  # The grammar's fault, or export has left something in the program's objects.
         if isinstance(actual, Exception):
@@ -210,10 +226,18 @@ class GradientTrial(Trial):
         # The arguments that follow are copies which the program never sees.
         return observed if isinstance(observed, Exception) else observed[: -len(args)]
 
-    def check(self, actual, expected):
+    def check(self, actual, expected, args):
         # Eager has no gradient once it has overwritten what it saved. A compiled graph may have saved less.
-        if not (isinstance(expected, RuntimeError) and "modified by an inplace" in str(expected)):
-            super().check(actual, expected)
+        if isinstance(expected, RuntimeError) and "modified by an inplace" in str(expected):
+            return
+        try:
+            super().check(actual, expected, args)
+        except Mismatch:
+            if isinstance(expected, Exception):
+                raise
+            # Where terms cancel, it may be eager's float32 that is off.
+            exact = self.in_eager([x.double() for x in args])
+            super().check(actual, [x.to(like.dtype) for x, like in zip(exact, expected, strict=True)], args)
 
     def assert_close(self, actual, expected):
         """A gradient sums terms that may cancel, so its error is relative to its largest element."""
