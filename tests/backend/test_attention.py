@@ -60,7 +60,7 @@ def test_any_number_of_rows_in_one_routine():
 @pytest.fixture
 def without_the_routine(monkeypatch):
     monkeypatch.setattr(
-        _pipeline, "lower_graph", lambda *args: lower_graph(*args, missing_routines=["attention"])
+        _pipeline, "lower_graph", lambda *args: lower_graph(*args[:3], missing_routines=["attention"])
     )
 
 
