@@ -162,4 +162,4 @@ def cost(roots: Sequence[Expr]) -> int:
 def address(load: Load) -> Expr:
     """The position of a load in memory, once its tensor has strides."""
     assert load.value.strides is not None
-    return positions.affine(zip(load.indices, load.value.strides, strict=True))
+    return positions.address(load.indices, load.value.strides)

@@ -82,16 +82,17 @@ class Aliasing:
         source, indices = value.formula.value, value.formula.indices
         if source.strides is None:  # A conjugate is computed, though it is a view in eager.
             return None
-        position = positions.affine(zip(indices, source.strides, strict=True))
+        position = positions.address(indices, source.strides)
+        terms, start = positions.split(position)
+        if not all(isinstance(atom, Var) for atom in terms):
+            return None
         strides = [
-            positions.stride_along(position, index)
+            terms.get(index, sizes.ZERO)
             if isinstance(index, Var)
             else importer.traced.stride(traced) or 1
             for index, traced in zip(indices_of(value.shape), views[-1].meta["val"].stride(), strict=True)
         ]
-        if any(stride is None for stride in strides):
-            return None
-        return self.b.view(source, value.shape, [*map(sizes.size, strides)], positions.split(position)[1])
+        return self.b.view(source, value.shape, [*map(sizes.size, strides)], start)
 
     def _storage_offset(self, node: fx.Node) -> Size | None:
         if (known := self.importer.traced.size(node.meta["val"].storage_offset())) is not None:

@@ -78,7 +78,7 @@ def _as_complex(b: Builder, pairs: Value) -> Value | None:
     element = pairs[indices]
     if not isinstance(element, Load) or element.value.strides is None:
         return None
-    position = positions.affine(zip(element.indices, element.value.strides, strict=True))
+    position = positions.address(element.indices, element.value.strides)
     terms, start = positions.split(position)
     if terms.get(indices[-1]) != 1 or not all(isinstance(atom, Var) for atom in terms):
         return None

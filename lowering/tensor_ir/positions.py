@@ -39,12 +39,26 @@ def split(expr: Expr) -> tuple[Terms, Size]:
 
 
 def affine(parts: Iterable[tuple[Expr, SizeLike]], constant: SizeLike = 0) -> Expr:
+    """A sum of int64 products, which may wrap around."""
+    return _exact_sum((_as_wrapping(part, scale) for part, scale in parts), constant)
+
+
+def address(indices: Sequence[Expr], strides: Sequence[SizeLike]) -> Expr:
+    """Where an element lies in memory. Since it does lie there, nothing wraps around."""
+    return _exact_sum(zip(indices, strides, strict=True), 0)
+
+
+def _as_wrapping(part: Expr, scale: SizeLike) -> tuple[Expr, SizeLike]:
+    terms, offset = split(part)
+    if not terms and _product_may_wrap(offset, scale):  # As a size, it would be taken for exact.
+        return Apply("mul", (part, from_size(scale)), torch.int64), 1
+    return part, scale
+
+
+def _exact_sum(parts: Iterable[tuple[Expr, SizeLike]], constant: SizeLike) -> Expr:
     terms: Terms = {}
     for part, scale in parts:
         inner, offset = split(part)
-        if not inner and _product_may_wrap(offset, scale):  # As a size, it would be taken for exact.
-            product = Apply("mul", (part, from_size(scale)), torch.int64)
-            inner, offset, scale = {product: sizes.ONE}, sizes.ZERO, 1
         constant = constant + offset * scale
         for atom, coefficient in inner.items():
             terms[atom] = terms.get(atom, sizes.ZERO) + sizes.size(coefficient * scale)
@@ -141,7 +155,7 @@ def _separate(position: Expr, divisor: Size) -> tuple[Expr, Expr]:
 
 def ravel(indices: Sequence[Expr], shape: Sequence[Size]) -> Expr:
     """The row-major position of an element."""
-    return affine((index, sizes.product(shape[dim + 1 :])) for dim, index in enumerate(indices))
+    return address(indices, [sizes.product(shape[dim + 1 :]) for dim in range(len(indices))])
 
 
 def unravel(position: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:

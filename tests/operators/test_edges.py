@@ -110,6 +110,15 @@ def test_a_view_may_start_before_its_input(compiled):
     torch.testing.assert_close(compiled(function)(x), function(x))
 
 
+def test_a_view_of_an_input_starts_where_data_says(compiled):
+    def function(x, where):
+        i, j = where.tolist()
+        return x[i], x[:, j], x[i + 1, j]
+
+    calls = [(torch.randn(5, 6, 3), torch.tensor(where)) for where in ([1, 2], [-2, -3], [0, 0])]
+    assert_agrees(compiled(function), function, calls)
+
+
 def test_batch_norm_updates_its_statistics_at_any_size():
     def function(x, mean, variance):
         return F.batch_norm(x, mean, variance, training=True)
