@@ -87,9 +87,7 @@ class Aliasing:
         if not all(isinstance(atom, Var) for atom in terms):
             return None
         strides = [
-            terms.get(index, sizes.ZERO)
-            if isinstance(index, Var)
-            else importer.traced.stride(traced) or 1
+            terms.get(index, sizes.ZERO) if isinstance(index, Var) else importer.traced.stride(traced) or 1
             for index, traced in zip(indices_of(value.shape), views[-1].meta["val"].stride(), strict=True)
         ]
         return self.b.view(source, value.shape, [*map(sizes.size, strides)], start)

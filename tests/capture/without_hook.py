@@ -18,6 +18,8 @@ from latebind._torch_private import patches
 
 def run(hook, test):
     assert "latebind._registration" not in sys.modules
+    # This rebuilds PyTorch's thread pool after the fork. Autograd's threads would race to do so, and abort.
+    torch.set_num_threads(1)
     if hook != "none":
         modules = pkgutil.walk_packages(patches.__path__, f"{patches.__name__}.")
         (name,) = (each.name for each in modules if each.name.endswith(f".{hook}"))
@@ -29,9 +31,8 @@ def main(arguments):
     torch.set_num_threads(1)  # Threads would not survive a fork.
     for name in ("hypothesis", "torchvision", "latebind._pipeline", "latebind._capture.dynamo"):
         importlib.import_module(name)
-    torch.compile(torch.sin, backend="aot_eager")(
-        torch.ones(3)
-    )  # It imports much. Autograd would forbid forks.
+    # A first compilation imports much. It takes no gradient, since autograd would then forbid forks.
+    torch.compile(torch.sin, backend="aot_eager")(torch.ones(3))
     statuses = {}
     for hook, test in zip(arguments[::2], arguments[1::2], strict=True):
         process = multiprocessing.get_context("fork").Process(target=run, args=(hook, test))
