@@ -62,11 +62,10 @@ class Reading:
 
     def is_the_programs(self) -> bool:
         """Not so for a library's bookkeeping, or for a module that is being imported."""
-        frames = list(_outwards(self.caller))
-        if any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in frames):
-            return False
-        frame = next((each for each in frames if _package(each) not in _GENERATOR_PACKAGES), None)
+        frame = _reader(self.caller)
         if frame is None or _package(frame) in _BYSTANDERS:
+            return False
+        if any(each.f_code.co_filename.startswith("<frozen importlib") for each in _outwards(frame)):
             return False
         # A generator expression, or an operator that we stand in for, is called from our own code.
         return is_program_file(frame.f_code.co_filename) or _package(frame) == "latebind"
@@ -76,6 +75,11 @@ def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
     while frame is not None and frame is not entry_frame.get():
         yield frame
         frame = frame.f_back
+
+
+def _reader(caller: types.FrameType) -> types.FrameType | None:
+    """The frame on whose behalf a call is made."""
+    return next((each for each in _outwards(caller) if _package(each) not in _GENERATOR_PACKAGES), None)
 
 
 def _package(frame: types.FrameType) -> str:
@@ -121,7 +125,11 @@ class _Method:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         method = self._descriptor.__get__(instance, owner)
-        return method if _handler.get() is None else _StandIn(self._name, method)
+        if _handler.get() is None:
+            return method
+        # sympy shuffles a list, with a generator of its own, for each fact that it deduces about a size.
+        reader = _reader(sys._getframe(1))
+        return method if reader and _package(reader) == "sympy" else _StandIn(self._name, method)
 
 
 @functools.cache
