@@ -238,8 +238,15 @@ class GrowsItsTable(torch.nn.Module):
         return kept + self.table[: len(kept)]
 
 
-def test_a_table_that_is_rebuilt_for_a_longer_input():
-    model = GrowsItsTable(lambda table, x: torch.arange(len(x)).to(table.dtype).sin())
+@pytest.mark.parametrize(
+    "grown",
+    [
+        lambda table, x: torch.arange(len(x)).to(table.dtype).sin(),
+        lambda table, x: (x.new_full((len(x),), 1).cumsum(0) - torch.ones_like(x)).sin(),
+    ],
+)
+def test_a_table_that_is_rebuilt_for_a_longer_input(grown):
+    model = GrowsItsTable(grown)
     with pytest.warns(UserWarning, match="changes `table`"):
         check(model, [(torch.ones(n),) for n in (2, 0, 9, 1, 5)])
 

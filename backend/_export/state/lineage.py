@@ -13,6 +13,13 @@ from latebind._export.ambient.unpredictable import is_source
 from latebind._tracer.operators import BRANCH, READ_CLOCK
 from latebind._tracer.pruning import FIRST_OPERAND, subgraphs
 
+aten = torch.ops.aten
+# These take only a dtype, a device or sizes from their first argument.
+_FACTORIES = (
+    *(aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros),
+    *(aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like),
+)
+
 
 def is_kept_or_rebuilt(node: fx.Node, old: fx.Node, inputs: Collection[fx.Node]) -> bool:
     """Whether on each path it is `old` itself, or is made with no element of `old` or of `inputs`."""
@@ -30,7 +37,8 @@ def is_kept_or_rebuilt(node: fx.Node, old: fx.Node, inputs: Collection[fx.Node])
         elif (sides := _sides(node, operands)) is not None:
             pending += [(side, is_computed) for side in sides]
         elif not isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool):
-            pending += [(source, True) for source in node.all_input_nodes]
+            is_factory = getattr(node.target, "overloadpacket", None) in _FACTORIES
+            pending += [(source, True) for source in node.all_input_nodes[is_factory:]]
     return True
 
 
