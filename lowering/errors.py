@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import itertools
+import linecache
 import os
 import re
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -16,6 +20,8 @@ _LIBRARY_FILES = re.compile(
     re.escape(os.path.dirname(torch.__file__) + os.sep)
     + r"|.*[/\\](_capture|_torch_private|torchvision[/\\]ops)[/\\]"
 )
+_INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
+_MOST_LINES = 12  # of one statement
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Location:
     line: int
     function: str = ""
     code: str = ""
+    # For a line of an installed library: the calls that led to it, down from the user's own line.
+    callers: tuple[Location, ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -34,22 +42,58 @@ class Location:
         heading = f"  {self}, in {self.function}"
         return f"{heading}\n    {self.code}" if self.code else heading
 
+    def describe_with_callers(self) -> str:
+        """Shows the whole statement here and at the user's own line. This reads and parses their files."""
+        lines = []
+        for n, each in enumerate([*self.callers, self]):
+            installed = _INSTALLED.match(each.file)
+            place = f"{each.file[installed.end() :]}:{each.line}" if installed else each
+            lines.append(f"  {place}, in {each.function}")
+            if n in (0, len(self.callers)) and each.code:
+                lines.append(textwrap.indent(_statement_at(each.file, each.line) or each.code, "    "))
+        return "\n".join(lines)
+
     @staticmethod
     def from_stack_trace(trace: str | None) -> Location | None:
         """The innermost frame that is the user's, else the innermost of all."""
-        frames = list(_FRAME.finditer(trace or ""))
-        users = [frame for frame in frames if not _LIBRARY_FILES.match(frame["file"])]
+        frames = [
+            Location(frame["file"], int(frame["line"]), frame["function"], (frame["code"] or "").strip())
+            for frame in _FRAME.finditer(trace or "")
+        ]
         if not frames:
             return None
-        frame = (users or frames)[-1]
-        return Location(frame["file"], int(frame["line"]), frame["function"], (frame["code"] or "").strip())
+        *callers, innermost = [x for x in frames if not _LIBRARY_FILES.match(x.file)] or frames[-1:]
+        if not _INSTALLED.match(innermost.file):
+            return innermost
+        own = max((n for n, each in enumerate(callers) if not _INSTALLED.match(each.file)), default=0)
+        # A converted function has a frame for each of its open blocks.
+        calls = itertools.groupby([*callers[own:], innermost], lambda each: (each.file, each.function))
+        return replace(innermost, callers=tuple([*blocks][-1] for _, blocks in calls)[:-1])
+
+
+def _statement_at(file: str, line: int) -> str:
+    """The innermost statement around a line. Of an `if` or the like, only the part before its body."""
+    source = linecache.getlines(file)
+    try:
+        statements = [node for node in ast.walk(ast.parse("".join(source))) if isinstance(node, ast.stmt)]
+    except SyntaxError:  # The file has been edited since it was imported.
+        return ""
+    for node in reversed(statements):
+        body = getattr(node, "body", None)
+        end = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno or node.lineno
+        if node.lineno <= line <= end:
+            lines = [each for each in source[node.lineno - 1 : end] if each.strip()[:1] not in ("", "#")]
+            text = textwrap.dedent("".join(lines[:_MOST_LINES])).rstrip()
+            return f"{text}\n    ..." if len(lines) > _MOST_LINES else text
+    return ""
 
 
 class CompileError(RuntimeError):
     """A program, an option or a machine that latebind cannot compile for."""
 
     def __init__(self, problem: str, location: Location | None = None, advice: str = "") -> None:
-        super().__init__("\n".join(filter(None, [problem, location.describe() if location else "", advice])))
+        where = location.describe_with_callers() if location else ""
+        super().__init__("\n".join(filter(None, [problem, where, advice])))
         self.location = location
 
 

@@ -14,13 +14,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from latebind._control_flow.runtime import entry_points
-from latebind._control_flow.source import definitions, rewriting, syntax
+from latebind._control_flow.source import definitions, rejoining, rewriting, syntax
 from latebind._tracer.interruptions import CONVERTED, NeedsConversion
-from latebind.lowering.errors import CaptureError
+from latebind.lowering.errors import CaptureError, Location
 
 Code = types.CodeType
 # Several functions may share one code object, and a trace may meet one that the last did not reach.
 _MOST_REQUESTS = 8
+# Each may double the program.
+_MOST_DEFERRED = 4
 
 
 def _nested_codes(code: Code) -> Iterator[Code]:
@@ -54,6 +56,7 @@ class Conversions:
         self._definitions: dict[tuple[str, Code], ast.AST] = {}
         self._requests = collections.Counter[tuple[str, Code]]()
         self._converted: dict[tuple[str, Code], Code] = {}
+        self._deferred: set[tuple[str, int]] = set()  # the statements whose paths rejoin late
         # What `installed` made of a code object, back to the original.
         self._originals: dict[int, tuple[Code, Code]] = {}
 
@@ -90,11 +93,29 @@ class Conversions:
         for _, code in self._definitions:
             self._convert(code)
 
+    def rejoin_later(self, statement: Location) -> bool:
+        """From now on, its paths rejoin at the end of its block. False if that cannot help."""
+        place = statement.file, statement.line
+        codes = [
+            code
+            for (file, code), definition in self._definitions.items()
+            if file == statement.file
+            and any(
+                rejoining.can_defer(each, statement.line) for each in definitions.functions_in(definition)
+            )
+        ]
+        if not codes or place in self._deferred or len(self._deferred) == _MOST_DEFERRED:
+            return False
+        self._deferred.add(place)
+        for code in codes:
+            self._convert(code)
+        return True
+
     def _convert(self, code: Code) -> None:
         definition = syntax.copy_of(self._definitions[code.co_filename, code])
-        rewritten = rewriting.rewrite(
-            definition, self.keeps_apart, frozenset(code.co_freevars) - {"__class__"}
-        )
+        deferred = {line for file, line in self._deferred if file == code.co_filename}
+        outer_names = frozenset(code.co_freevars) - {"__class__"}
+        rewritten = rewriting.rewrite(definition, self.keeps_apart, outer_names, deferred)
         self._converted[code.co_filename, code] = _compile(rewritten, code)
 
     def _replacement(self, code: Code) -> Code:

@@ -41,6 +41,7 @@ from latebind._torch_private.patches.shapes.size_listener import listening
 from latebind._tracer import interruptions
 from latebind._tracer.interface import active
 from latebind._tracer.interruptions import (
+    CannotRejoin,
     Disagreement,
     Interruption,
     NeedsConversion,
@@ -174,6 +175,9 @@ class _Attempts:
                 if conversions.keeps_apart:
                     raise
                 conversions.keep_apart()
+            except CannotRejoin as refusal:
+                if not (refusal.error.location and conversions.rejoin_later(refusal.error.location)):
+                    raise
 
     def _attempt(self) -> Traced:
         recorder = Recorder(raising.check_handlers)

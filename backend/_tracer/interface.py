@@ -78,7 +78,7 @@ class Tracer(Protocol):
     def is_valid_size(self, formula: Formula) -> bool:
         """Whether a new tensor may have this size with no check."""
 
-    def new_size(self) -> Size:
+    def new_size(self, least: int) -> Size:
         """A size that a branch or a loop decides."""
 
     # Tensors

@@ -38,7 +38,7 @@ class Interruption(BaseException):
         raised.get([]).append(self)
 
     def dismiss(self) -> None:
-        raised.get().clear()
+        raised.get().remove(self)
 
 
 class NeedsConversion(Interruption):
@@ -58,6 +58,10 @@ class Refusal(Interruption):
 
 class Disagreement(Refusal):
     """A value was needed whose kind depends on the path taken. Keeping the paths apart may serve."""
+
+
+class CannotRejoin(Refusal):
+    """Paths leave an object in states that no single one can stand for. Rejoining them later may serve."""
 
 
 @functools.cache
@@ -84,18 +88,22 @@ def describe_line(file: str, line: int, function: str) -> str:
 
 def current_trace() -> str:
     """The innermost line outside PyTorch, as a stack trace."""
-    if replayed := replayed_trace.get():
-        return replayed
-    for frame in program_frames():
-        if original := original_trace(frame):
-            return original
-        if not frame.f_code.co_filename.startswith(_TORCH):
-            return describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-    return ""
+    return next(_current_lines(), "")
 
 
 def current_location() -> Location | None:
-    return Location.from_stack_trace(current_trace())
+    return Location.from_stack_trace("".join(reversed([*_current_lines()])))
+
+
+def _current_lines() -> Iterator[str]:
+    if replayed := replayed_trace.get():
+        yield replayed
+        return
+    for frame in program_frames():
+        if original := original_trace(frame):
+            yield original
+        elif not frame.f_code.co_filename.startswith(_TORCH):
+            yield describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
 def origin_of(error: BaseException) -> Location | None:

@@ -46,8 +46,8 @@ class RegionTracer:
     def is_valid_size(self, formula: Formula) -> bool:
         return formula.is_polynomial() is True and self._env.decide(formula >= 0) is True
 
-    def new_size(self) -> Size:
-        return self._env.size()
+    def new_size(self, least: int) -> Size:
+        return self._env.size(least)
 
     # Tensors
 

@@ -1,6 +1,7 @@
 """What cannot be captured is refused, with the line at fault and a way out."""
 
 import itertools
+import runpy
 import types
 
 import pytest
@@ -66,8 +67,9 @@ def swallows_errors(x):
 
 def shared_list_grows(x):
     pieces = alias = [x]
-    if x.sum() > 0:  # here
-        pieces.append(x)
+    for _ in range(2):
+        if x.sum() > 0:  # here
+            pieces.append(x)
     return torch.cat(alias)
 
 
@@ -119,6 +121,46 @@ def test_refusal_names_the_line(function, words):
     assert f"in {function.__name__}\n" in str(refusal.value)
     assert "# here" in str(refusal.value)
     assert function.__code__ is code
+
+
+LIBRARY = """
+def prepare(x, options):
+    return drop_mask(x, options)
+
+def drop_mask(x, options):
+    if (
+        "mask" in options  # a comment
+        and x.all()
+    ):
+        # The mask is of no use.
+        options["mask"] = None
+"""
+
+
+def test_a_refusal_in_a_library_shows_the_calls_and_the_whole_statement(tmp_path):
+    file = tmp_path / "site-packages" / "masks" / "utils.py"
+    file.parent.mkdir(parents=True)
+    file.write_text(LIBRARY)
+    prepare = runpy.run_path(str(file))["prepare"]
+
+    def model(x):
+        options = {"mask": x}
+        prepare(x, options)
+        return options["mask"]
+
+    with pytest.raises(latebind.CaptureError) as refusal:
+        latebind.export(lambda x: model(x), (torch.ones(3),))
+    assert str(refusal.value).splitlines()[:-1] == [
+        "cannot export `options['mask']`, which is None or a 1-d float32 tensor, depending on data.",
+        f"  test_refusals.py:{model.__code__.co_firstlineno + 2}, in model",
+        "    prepare(x, options)",
+        "  masks/utils.py:3, in prepare",
+        "  masks/utils.py:6, in drop_mask",
+        "    if (",
+        '        "mask" in options  # a comment',
+        "        and x.all()",
+        "    ):",
+    ]
 
 
 def test_a_function_without_source_is_refused():

@@ -18,10 +18,11 @@ from latebind._control_flow.objects import watching
 from latebind._control_flow.values import Missing
 from latebind._torch_private.fake_tensors import formula
 from latebind._tracer.interface import Region, Tracer, active
-from latebind._tracer.interruptions import Refusal
+from latebind._tracer.interruptions import CannotRejoin, Refusal
 from latebind.lowering.errors import Location
 
 Block = Callable[[], Any]
+Survivors = Callable[[], Collection[int]]
 # Each pass can only widen what a loop carries, so few are ever needed.
 _MOST_PASSES = 12
 
@@ -32,6 +33,9 @@ class FunctionState(Protocol):
     def cells(self) -> Sequence[Cell]: ...
 
     def roots(self) -> Sequence[Any]: ...
+
+    def variables(self) -> dict[str, Any]:
+        """By name, for messages."""
 
     def ignored(self) -> Collection[int]:
         """The ids of the cells that nothing on the current path will read."""
@@ -61,7 +65,7 @@ def suppose(condition: Any) -> None:
 
 
 def _trace(
-    state: State, function: FunctionState, fact: Any, block: Block
+    state: State, function: FunctionState, fact: Any, block: Block, survivors: Survivors | None = None
 ) -> tuple[Region, Outcome | Exception]:
     with state.tracer.new_region(sympy.And.make_args(fact)) as region:
         try:
@@ -73,31 +77,46 @@ def _trace(
         except Refusal:
             state.leave(region)
             raise
-        return region, state.leave(region, function.ignored())
+        return region, state.leave(region, function.ignored(), survivors() if survivors else None)
 
 
 def branch(
-    function: FunctionState, condition: Any, then: Block, otherwise: Block, origin: Location | None = None
+    function: FunctionState,
+    condition: Any,
+    then: Block,
+    otherwise: Block,
+    origin: Location | None = None,
+    survivors: Survivors | None = None,
 ) -> Any:
-    """`then() if condition else otherwise()`, for a condition that may depend on data."""
+    """`then() if condition else otherwise()`, for a condition that may depend on data.
+
+    `survivors` gives the ids of the objects that outlive a path. Without it, all do.
+    """
     condition = decide(condition)
     if isinstance(condition, bool):
         return then() if condition else otherwise()
     with watching.paused():
-        result, remaining = _branch(function, condition, then, otherwise, origin)
+        result, remaining = _branch(function, condition, then, otherwise, origin, survivors)
     return remaining() if remaining else result
 
 
 def _branch(
-    function: FunctionState, condition: Any, then: Block, otherwise: Block, origin: Location | None
+    function: FunctionState,
+    condition: Any,
+    then: Block,
+    otherwise: Block,
+    origin: Location | None,
+    survivors: Survivors | None,
 ) -> tuple[Any, Block | None]:
     """The result; or, if one side raises, the other side, which is then no branch."""
     tracer, result = active.get(), types.CellType(Missing.IGNORED)
-    state = State(tracer, [result, *function.cells()], function.roots())
+    state = State(tracer, [result, *function.cells()], function.roots(), function.variables)
     sides = [(formula(condition), then, otherwise), (sympy.Not(formula(condition)), otherwise, then)]
     regions, outcomes = [], []
     for fact, block, other in sides:
-        region, outcome = _trace(state, function, fact, functools.partial(_keep_result, block, result))
+        region, outcome = _trace(
+            state, function, fact, functools.partial(_keep_result, block, result), survivors
+        )
         if isinstance(outcome, Exception):
             assume(sympy.Not(fact), raising.message_for(outcome))
             return None, other
@@ -152,15 +171,24 @@ def _choose(condition: Any, first: Any, second: Any) -> Any:
 def loop(function: FunctionState, condition: Any, step: Block) -> None:
     """While the condition holds, runs `step`, which returns the next condition.
 
-    What the loop carries is found by tracing the body until that no longer changes.
+    What the loop carries is found by tracing the body until that no longer changes. If the first step sets
+    an object up, as it does an empty cache, and is sure to be taken, it is unrolled.
     """
-    with watching.paused():
-        _loop(function, condition, step)
+    try:
+        with watching.paused():
+            return _loop(function, condition, step)
+    except CannotRejoin as refusal:
+        if decide(condition) is not True:
+            raise
+        refusal.dismiss()
+    if (condition := step()) is not False:
+        with watching.paused():
+            _loop(function, condition, step)
 
 
 def _loop(function: FunctionState, condition: Any, step: Block) -> None:
     tracer, again = active.get(), types.CellType(Missing.IGNORED)
-    state = State(tracer, function.cells(), function.roots())
+    state = State(tracer, function.cells(), function.roots(), function.variables)
     outcomes, origins = [state.initial], list[Sequence[Origin]]()
     plan = state.plan(outcomes)
     carried: list[torch.Tensor] = []

@@ -179,17 +179,19 @@ class Joiner:
 
     def _size(self, sizes: Sequence[Any]) -> Any:
         key = tuple(None if size is None else formula(size) for size in sizes)
-        distinct = set(key) - {None}
-        if len(distinct) > 1 or not self.tracer.can_compute(only := distinct.pop()):
-            return self._varying(key)
-        return only if None not in key or self._is_always_a_size(only) else self._varying(key)
+        distinct = {size for size in key if size is not None}
+        only, *others = distinct
+        if not others and self.tracer.can_compute(only) and (None not in key or self._is_always_a_size(only)):
+            return only
+        # A loop's body is traced again if it breaks this bound. With it, `tokens[-1:]` has one element.
+        return self._varying(key, least=int(all(self.tracer.decide(size >= 1) for size in distinct)))
 
     def _is_always_a_size(self, size: Any) -> bool:
         """A path that has no such tensor makes a stand-in, where a formula may be negative or divide by 0."""
         return self.tracer.is_valid_size(size)
 
-    def _varying(self, key: Any) -> Varying:
-        return self._sizes.setdefault(key, Varying(len(self._sizes)))
+    def _varying(self, key: Any, least: int = 0) -> Varying:
+        return self._sizes.setdefault(key, Varying(len(self._sizes), least))
 
     def _add(self, key: Any, slot: Slot, number: torch.dtype | None = None) -> Hole:
         if key not in self._slot_numbers:

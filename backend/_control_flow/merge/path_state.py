@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from latebind._control_flow.merge.templates import Filled, Received, Slot, Templ
 from latebind._control_flow.objects import iterators, watching
 from latebind._control_flow.objects.aliases import Joined, is_mutable
 from latebind._control_flow.objects.holders import (
+    CONTAINERS,
     Attribute,
     Buffer,
     Contents,
@@ -30,11 +31,12 @@ from latebind._control_flow.objects.holders import (
     write_cell,
 )
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
+from latebind._control_flow.objects.paths import Path, path_to
 from latebind._control_flow.objects.settings import Settings
 from latebind._control_flow.values import Missing
 from latebind._torch_private.fake_tensors import formula
 from latebind._tracer.interface import Memory, Region, Tracer, Uncertain
-from latebind._tracer.interruptions import Refusal
+from latebind._tracer.interruptions import CannotRejoin, Refusal
 
 Cell = types.CellType
 # A tensor's memory, and what that held at the end of a path.
@@ -75,8 +77,14 @@ def _has_same_items(first: Any, second: Any) -> bool:
 
 
 class State:
-    def __init__(self, tracer: Tracer, cells: Sequence[Cell], roots: Sequence[Any]) -> None:
-        self.tracer, self.cells, self._roots = tracer, cells, roots
+    def __init__(
+        self,
+        tracer: Tracer,
+        cells: Sequence[Cell],
+        roots: Sequence[Any],
+        variables: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.tracer, self.cells, self._roots, self._variables = tracer, cells, roots, variables
         self._watcher = watching.watcher_now()
         self._watcher.aliases.check_copies()
         self._private = [_is_private_list(cell) for cell in cells]
@@ -102,8 +110,13 @@ class State:
                 cell, value.copy() if self._private[n] and value is self.initial.variables[n] else value
             )
 
-    def leave(self, region: Region, ignored: Collection[int] = ()) -> Outcome:
-        """Undoes what a region did, and returns it. `ignored` has the ids of cells of no more use."""
+    def leave(
+        self, region: Region, ignored: Collection[int] = (), survivors: Collection[int] | None = None
+    ) -> Outcome:
+        """Undoes what a region did, and returns it.
+
+        `ignored` has the ids of cells of no more use, and `survivors` those of all the objects that are.
+        """
         self._watcher.aliases.check_copies()
         if self.snapshot.moved_iterators():
             iterators.refuse()
@@ -116,7 +129,11 @@ class State:
                 values[n] = spoiled if values[n] is first else values[n]
             elif self._private[n] and is_private[n] and _has_same_items(first, values[n]):
                 values[n] = first
-        outcome = Outcome(values, self.restore(), self.tracer.undo_writes(region))
+        changes = self.restore()
+        for key in [] if survivors is None else changes.keys() - survivors:
+            if isinstance(self.snapshot.reached[key], CONTAINERS):
+                del changes[key]
+        outcome = Outcome(values, changes, self.tracer.undo_writes(region))
         for name in self._settings.restore():
             problem = f"cannot export a change to {name} in a branch or a loop on data."
             raise Refusal(problem, "Change it back on the same path, or change it before the branch or loop.")
@@ -164,25 +181,34 @@ class State:
     def _contents(self, outcome: Outcome, key: int) -> Contents:
         return outcome.objects.get(key, self.snapshot.before[key])
 
-    @staticmethod
-    def _join_contents(joiner: Joiner, holder: Any, versions: Sequence[Contents]) -> list[Template]:
-        if any(version.keys != versions[0].keys for version in versions):
+    def _join_contents(self, joiner: Joiner, holder: Any, versions: Sequence[Contents]) -> list[Template]:
+        keys = versions[0].keys
+        if any(version.keys != keys for version in versions):
+            path = self._path_to(holder)
             if isinstance(holder, Buffer):
-                problem = f"cannot export a write to {describe(holder)} in a branch or a loop on data."
+                subject = f"`{path.text}`" if path else describe(holder)
+                problem = f"cannot export a write to {subject} in a branch or a loop on data."
                 raise Refusal(problem, "Keep these values in a tensor.")
-            raise Refusal(
-                f"cannot export a shared {type(holder).__name__} or object whose entries depend on data.",
+            subject = f"`{path.text}`," if path else f"a shared {type(holder).__name__} or object"
+            raise CannotRejoin(
+                f"cannot export {subject} whose entries depend on data.",
                 "Create its entries before the branch or loop. A list may grow if only one local variable "
                 "holds it.",
             )
-        try:
-            return [joiner.join(values) for values in zip(*(x.values for x in versions), strict=True)]
-        except Mismatch as mismatch:
-            subject = (
-                f"{describe(holder)}, which" if isinstance(holder, Attribute) else "an item or attribute that"
-            )
-            problem = f"cannot export {subject} is {mismatch.difference}, depending on data."
-            raise Refusal(problem, mismatch.advice) from None
+        templates = []
+        for position, values in enumerate(zip(*(x.values for x in versions), strict=True)):
+            try:
+                templates.append(joiner.join(values))
+            except Mismatch as mismatch:
+                subject = f"{describe(holder)}, which" if isinstance(holder, Attribute) else "an item that"
+                if path := self._path_to(holder):
+                    subject = f"`{path.entry(keys[position] if isinstance(keys, list) else position)}`, which"
+                problem = f"cannot export {subject} is {mismatch.difference}, depending on data."
+                raise CannotRejoin(problem, mismatch.advice) from None
+        return templates
+
+    def _path_to(self, holder: Any) -> Path | None:
+        return path_to(holder, self._variables(), self.snapshot)
 
     def hand_on(self, plan: Plan, outcome: Outcome) -> tuple[list[fx.Node], list[Origin]]:
         """The nodes for a plan's tensors on one path, and where each slot's tensor came from."""
@@ -211,7 +237,7 @@ class State:
                 memory.contents = held
 
     def _filler(self, slot: Slot) -> Tensor:
-        shape = [0 if isinstance(size, Varying) else self.tracer.number(size) for size in slot.shape]
+        shape = [size.least if isinstance(size, Varying) else self.tracer.number(size) for size in slot.shape]
         return torch.zeros(shape, dtype=slot.dtype, device=slot.device)
 
     def new_tensors(self, plan: Plan) -> list[Tensor]:
@@ -220,7 +246,7 @@ class State:
         varying = dict.fromkeys(
             size for slot in plan.slots for size in slot.shape if isinstance(size, Varying)
         )
-        symbols = {size: tracer.new_size() for size in varying}
+        symbols = {size: tracer.new_size(size.least) for size in varying}
         shapes = [
             [symbols[n] if n in symbols else tracer.number(n) for n in slot.shape] for slot in plan.slots
         ]

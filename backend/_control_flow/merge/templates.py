@@ -40,6 +40,7 @@ class Varying:
     """A size that differs between paths. Equal ones are equal on every path."""
 
     number: int
+    least: int  # 1 if it is 0 on no path, else 0
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import gc
 import operator
 import types
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -281,6 +281,17 @@ class ObjectSnapshot:
             return False
         users = [(x, name) for x in self.functions.values() for name in names & usage.names_in(x.f_code)]
         return bool(users) and all(usage.only_caches(function, name) for function, name in users)
+
+
+def reachable_from(roots: Iterable[Any]) -> Collection[int]:
+    """The ids of what a snapshot reaches, and of what the program has hung on the tensors among that."""
+    snapshot, count = ObjectSnapshot(roots), 0
+    while count < len(snapshot.reached):
+        count = len(snapshot.reached)
+        tensors = [each for each in snapshot.reached.values() if issubclass(type(each), torch.Tensor)]
+        attributes = (value for tensor in tensors for value in vars(tensor).values())
+        snapshot.add(x for x in attributes if not type(x).__module__.startswith(("torch._", "latebind.")))
+    return snapshot.reached.keys()
 
 
 def _held_by_function(function: types.FunctionType) -> list[Any]:

@@ -20,7 +20,7 @@ from latebind._control_flow.objects.aliases import Aliases
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
 from latebind._control_flow.source import usage
 from latebind._control_flow.source.usage import Function, Owner, can_convert
-from latebind._tracer.interruptions import Interruption, NeedsConversion, Refusal, raised
+from latebind._tracer.interruptions import Interruption, NeedsConversion, Refusal
 
 _SPECIAL = frozenset({"<module>", "__enter__", "__exit__", "__repr__", "__format__"})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -122,7 +122,7 @@ class Watcher(_Hook):
                 self.managers.append(manager)
 
     def add_cache(self, holder: Any, refusal: Refusal) -> None:
-        raised.get().remove(refusal)  # until `finish` has seen every function that uses it
+        refusal.dismiss()  # until `finish` has seen every function that uses it
         self.caches.append((holder, refusal))
 
     def finish(self) -> None:

@@ -15,9 +15,9 @@ from latebind._control_flow.merge import branching
 from latebind._control_flow.merge.branching import Block, decide
 from latebind._control_flow.merge.path_state import Cell
 from latebind._control_flow.merge.templates import identity
-from latebind._control_flow.objects import iterators
+from latebind._control_flow.objects import iterators, watching
 from latebind._control_flow.objects.holders import ATOMS, read_cell
-from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
+from latebind._control_flow.objects.object_snapshot import ObjectSnapshot, reachable_from
 from latebind._control_flow.runtime import callers
 from latebind._control_flow.runtime.sequences import (
     Counted,
@@ -51,7 +51,7 @@ class Frame:
     def __init__(self, own: Any = _nothing, shared: Any = _nothing, has_finally: bool = False) -> None:
         """Takes closures over the function's variables, and over those that it shares with an outer one."""
         caller, self._has_finally = sys._getframe(1), has_finally
-        self._code = caller.f_code
+        self._code, self._closures = caller.f_code, (own, shared)
         self._own, self._shared = list(own.__closure__ or ()), shared.__closure__ or ()
         # The caller keeps these, whatever becomes of the variables.
         self._arguments = [cell.cell_contents for cell in self._own if _is_shared(cell)]
@@ -61,6 +61,7 @@ class Frame:
         self._flags = self._leaving, self._broke, self._returned
         self._result = types.CellType(Missing.IGNORED)
         self._last_return: Location | None = None
+        self._older: ObjectSnapshot | None = None  # of the objects that were there before this call
 
     # What regions save and join
 
@@ -73,6 +74,28 @@ class Frame:
     def ignored(self) -> Collection[int]:
         is_over = self._returned.cell_contents is True and not self._has_finally
         return set(map(id, self._own)) if is_over else ()
+
+    def variables(self) -> dict[str, Any]:
+        cells = (zip(x.__code__.co_freevars, x.__closure__ or (), strict=True) for x in self._closures)
+        return {name: read_cell(cell) for pairs in cells for name, cell in pairs}
+
+    def noting_older_objects(self, body: Block) -> None:
+        """Runs the function's body, so that `last_branch` can tell which objects the callers may hold."""
+        if watching.current.get() is None:  # on another thread
+            return body()
+        with watching.paused():
+            self._older = ObjectSnapshot([*map(read_cell, self._own), tuple(self.roots())], self.cells())
+            with watching.extending(self._older):
+                return body()
+
+    def _survivors(self) -> Collection[int]:
+        """The ids of the objects that anything can still get at, from the end of the current path."""
+        assert self._older is not None
+        ignored, cells = self.ignored(), set(map(id, self.cells()))
+        older = [each for key, each in self._older.reached.items() if key not in cells]
+        stored = [value for new in self._older.changes().values() for value in new.values]
+        held = [read_cell(cell) for cell in self.cells() if id(cell) not in ignored]
+        return reachable_from([*older, *stored, *held, *watching.watcher_now().managers])
 
     @contextlib.contextmanager
     def _variable(self, value: Any) -> Iterator[Cell]:
@@ -130,6 +153,10 @@ class Frame:
 
     def branch(self, condition: Any, then: Block, otherwise: Block) -> None:
         branching.branch(self, condition, then, otherwise)
+
+    def last_branch(self, condition: Any, then: Block, otherwise: Block) -> None:
+        """A branch that ends its block. Objects that nothing can read after it need not be joined."""
+        branching.branch(self, condition, then, otherwise, survivors=self._survivors)
 
     def choose(self, condition: Any, then: Block, otherwise: Block) -> Any:
         """The result is like a variable's value: it has to be `read`."""

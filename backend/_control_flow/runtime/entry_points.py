@@ -6,6 +6,7 @@ from latebind._control_flow.runtime.call_frame import Frame
 from latebind._control_flow.runtime.callers import accepting
 from latebind._control_flow.runtime.formatting import concatenated, formatted, modulo
 from latebind._control_flow.runtime.lookups import subscripted
+from latebind._control_flow.runtime.sequences import may_have_items
 from latebind._control_flow.runtime.variables import (
     contains,
     eq,
@@ -35,6 +36,7 @@ __all__ = [
     "is_not",
     "lacks",
     "list_",
+    "may_have_items",
     "modulo",
     "ne",
     "negation",

@@ -93,6 +93,11 @@ def has_late_length(items: Any) -> bool:
     return counted is not None and is_late(counted.length)
 
 
+def may_have_items(items: Any) -> Any:
+    counted = as_counted(items)
+    return counted is None or counted.length is None or counted.length > 0
+
+
 def as_integer(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) and is_traced(value) else value
 

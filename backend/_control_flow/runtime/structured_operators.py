@@ -28,6 +28,9 @@ class _Closure:
     def roots(self) -> Sequence[Any]:
         return self._roots
 
+    def variables(self) -> dict[str, Any]:
+        return {}
+
     def ignored(self) -> Collection[int]:
         return ()
 

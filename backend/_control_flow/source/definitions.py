@@ -29,7 +29,7 @@ def try_statements(tree: ast.Module) -> list[ast.Try | ast.TryStar]:
 
 
 @functools.lru_cache(maxsize=32)
-def _definitions(tree: ast.Module) -> list[Definition]:
+def functions_in(tree: ast.AST) -> list[Definition]:
     return [node for node in ast.walk(tree) if isinstance(node, Definition)]
 
 
@@ -41,7 +41,7 @@ def parameters(node: Definition | ast.AsyncFunctionDef) -> list[str]:
 
 def find_definition(code: types.CodeType, namespace: dict[str, Any]) -> Definition | None:
     tree = parse_file(code.co_filename, namespace)
-    found: list[Any] = [node for node in _definitions(tree) if _defines(node, code)] if tree else []
+    found: list[Any] = [node for node in functions_in(tree) if _defines(node, code)] if tree else []
     if len(found) > 1:  # lambdas on one line
         spans = [span for span in code.co_positions() if span[2] or span[3]]
         found = [node for node in found if all(_covers(node.body, span) for span in spans)]

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from latebind._control_flow.source import syntax
+from latebind._control_flow.source import rejoining, syntax
 from latebind._control_flow.source.definitions import parameters
 from latebind._control_flow.source.naming import name_results
 
@@ -32,13 +32,25 @@ _COMPARISONS = {
 _DEEPEST = 24
 
 
-def rewrite(node: Any, keeps_apart: bool, outer_names: frozenset[str] = frozenset()) -> Any:
-    """Changes a `def` or a `lambda` in place. With `keeps_apart`, its variables may hold an `Either`."""
+def rewrite(node: Any, keeps_apart: bool, outer_names: frozenset[str], deferred: Collection[int]) -> Any:
+    """Changes a `def` or a `lambda` in place. With `keeps_apart`, its variables may hold an `Either`.
+
+    The branches and loops that start on the `deferred` lines rejoin at the end of their block.
+    """
     if not isinstance(node, ast.Lambda):
         _cut_chains(node)
-    if keeps_apart and not isinstance(node, ast.Lambda):
-        name_results(node)
-    return _Function(node, keeps_apart, outer_names).rewrite()
+        if keeps_apart:
+            name_results(node)
+        if any(rejoining.can_defer(node, line) for line in deferred):
+            runtime = ast.copy_location(ast.Constant(RUNTIME), node)
+            rejoining.defer(node, deferred, _variables_of(node), runtime)
+    return _Function(node, keeps_apart, outer_names, deferred).rewrite()
+
+
+def _variables_of(node: Any) -> set[str]:
+    body = [node.body] if isinstance(node, ast.Lambda) else node.body
+    declared = syntax.declared(body, ast.Global) | syntax.declared(body, ast.Nonlocal)
+    return (syntax.bound_names(body) | {*parameters(node)}) - declared
 
 
 def _cut_chains(function: ast.AST) -> None:
@@ -66,11 +78,13 @@ def _cut_chain(node: Any, numbers: Iterator[int]) -> list[Any]:
 
 
 class _Function(ast.NodeTransformer):
-    def __init__(self, node: Any, keeps_apart: bool, outer_names: frozenset[str]) -> None:
+    def __init__(
+        self, node: Any, keeps_apart: bool, outer_names: frozenset[str], deferred: Collection[int]
+    ) -> None:
         self.node, self.is_lambda, self.keeps_apart = node, isinstance(node, ast.Lambda), keeps_apart
         body = [node.body] if self.is_lambda else node.body
         self.globals, self.nonlocals = (syntax.declared(body, kind) for kind in (ast.Global, ast.Nonlocal))
-        self.variables = (syntax.bound_names(body) | {*parameters(node)}) - self.globals - self.nonlocals
+        self.variables, self.deferred = _variables_of(node), deferred
         self.readable = frozenset(self.variables | outer_names)
         # A generator keeps its own exits, as a flag cannot stop it between two yields.
         self.keeps_exits = syntax.suspends(*body)
@@ -84,7 +98,10 @@ class _Function(ast.NodeTransformer):
             return node
         shared = self.nonlocals | (self.used - self.variables)
         has_finally = any(getattr(each, "finalbody", None) for each in syntax.own_nodes(node.body))
+        has_last_if = syntax.contains(node.body, rejoining.LastIf)
         body = self.block([*node.body, *self.statements("return", node.body[-1])])
+        if has_last_if:
+            body = self.with_blocks("FRAME.noting_older_objects({})", node, [body])
         lines = [self.declarations(self.nonlocals)]
         if self.variables:  # They must be this function's, though only its blocks may assign to them.
             lines.append(f"if False: {' = '.join(sorted(self.variables))} = None")
@@ -177,6 +194,10 @@ class _Function(ast.NodeTransformer):
         bodies = [self.block(node.body), self.block(node.orelse)]
         return self.with_blocks("FRAME.branch(TEST, {})", node, bodies, TEST=self.test(node.test))
 
+    def visit_LastIf(self, node: ast.If) -> Any:
+        bodies = [self.block(node.body), self.block(node.orelse)]
+        return self.with_blocks("FRAME.last_branch(TEST, {})", node, bodies, TEST=self.test(node.test))
+
     def visit_While(self, node: ast.While) -> Any:
         if self.stays_native(node):
             return self.generic_visit(node)
@@ -246,7 +267,7 @@ class _Function(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def visit_FunctionDef(self, node: Any) -> Any:
-        return rewrite(node, self.keeps_apart, self.readable)
+        return rewrite(node, self.keeps_apart, self.readable, self.deferred)
 
     visit_Lambda = visit_FunctionDef
 
