@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from latebind._boundary import dense
 from latebind._export.inputs import Inputs
+from latebind._export.state.ownership import owner_of
 from latebind._torch_private.fake_tensors import symbols_in, value_range
 from latebind._torch_private.programs import TreeSpec, new_program, rename
 from latebind._tracer.pruning import prune
@@ -46,7 +47,8 @@ def is_ours(program: ExportedProgram) -> bool:
 
 
 def held_tensors(model: Any) -> list[Held]:
-    if not isinstance(model, torch.nn.Module):
+    """Those of a module, or of the module whose method this is."""
+    if not isinstance(model := owner_of(model), torch.nn.Module):
         return []
     saved = model.state_dict(keep_vars=True)
     return [

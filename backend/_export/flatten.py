@@ -18,7 +18,7 @@ from latebind._export.assembly import is_ours
 from latebind._export.inputs import DIM_NAMES
 from latebind._export.relabelling import Relabelling
 from latebind._export.stock_program import export_again
-from latebind._torch_private.fake_tensors import symbols_in
+from latebind._torch_private.fake_tensors import formula, symbols_in
 from latebind._torch_private.programs import TreeSpec, size_ranges
 from latebind._tracer import operators
 
@@ -63,6 +63,9 @@ class State:
 
     name: str
     tensor: Tensor
+    varying_dims: tuple[int, ...] = ()  # those whose sizes differ between calls
+    # If it has such, it is not written to. Its next value is this result of the graph, if it gets one.
+    output: int | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ class FlatProgram:
 
     The graph takes contiguous tensors, and trusts its caller to have checked each `UserInput`'s dtype,
     shape and value, and `ranges`. It ends by copying into the inputs that it mutates. It returns the
-    leaves of `out_spec` in order: tensors, numbers and constants such as None.
+    leaves of `out_spec` in order: tensors, numbers and constants such as None. The next values of
+    resized state follow them.
     """
 
     graph: fx.GraphModule
@@ -105,6 +109,8 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
     graph = module.graph
     mutated = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     contiguous = _take_out_memory_checks(graph)
+    jagged_outputs = _return_parts(graph)
+    assigned = _return_assigned(graph)
     tensors: dict[Any, Any] = {**program.state_dict, **program.constants}
     inputs: list[UserInput | Weight | State] = []
     jagged_inputs, leaf = {}, 0
@@ -112,13 +118,17 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
         graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
     ):
         if spec.kind is not InputKind.USER_INPUT:
-            if node.users:
-                kind = State if node in mutated else Weight
-                inputs.append(
-                    kind(str(spec.target), dense.resolved(tensors[spec.target]).detach().contiguous())
-                )
-            else:
+            if not (node.users or node in assigned):
                 graph.erase_node(node)
+                continue
+            target, tensor = str(spec.target), dense.resolved(tensors[spec.target]).detach().contiguous()
+            varying = tuple(
+                dim for dim, size in enumerate(node.meta["val"].shape) if formula(size).free_symbols
+            )
+            is_state = node in mutated or varying
+            inputs.append(
+                State(target, tensor, varying, assigned.get(node)) if is_state else Weight(target, tensor)
+            )
             continue
         if split := next((user for user in node.users if user.target is operators.JAGGED_PARTS), None):
             parts = _take_parts_as_inputs(node, split)
@@ -130,7 +140,6 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
             described = _describe(node, node.name, leaf, "tensor", node in mutated)
             inputs.append(dataclasses.replace(described, not_contiguous=contiguous.get(node)))
         leaf += 1
-    jagged_outputs = _return_parts(graph)
     module.recompile()
     sizes = [size for each in inputs if isinstance(each, UserInput) for size in (*each.shape, each.value)]
     names = {size.name for size in sizes if isinstance(size, Dimension)}
@@ -213,6 +222,18 @@ def _return_parts(graph: fx.Graph) -> dict[int, JaggedLayout]:
     for node in graph.find_nodes(op="call_function", target=operators.JAGGED):
         graph.erase_node(node)
     return layouts
+
+
+def _return_assigned(graph: fx.Graph) -> dict[Any, int]:
+    """Makes each new value of resized state a result. Returns their positions, by placeholder."""
+    output: Any = graph.output_node()
+    positions = {}
+    for state in graph.find_nodes(op="placeholder"):
+        for node in [user for user in state.users if user.target is operators.ASSIGN]:
+            positions[state] = len(output.args[0])
+            output.args = ((*output.args[0], node.args[1]),)
+            graph.erase_node(node)
+    return positions
 
 
 def _describe(node: fx.Node, name: str, leaf: int, part: Part, mutated: bool) -> UserInput:

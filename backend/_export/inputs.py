@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -85,6 +86,14 @@ class Inputs:
         node.meta["custom"] = {DIM_NAMES: [each and each.name for each in leaf.sizes]}
         self._define(node)
         return self.recorder.track_input(value, node) if isinstance(value, Tensor) else value
+
+    def add_state(self, tensor: Tensor, name: str, dims: Collection[int]) -> None:
+        """A tensor of the model's whose sizes in these dimensions differ between calls."""
+        shape = list(tensor.shape)
+        for dim in dims:
+            declared = Declared(f"state {id(tensor)} {dim}", may_narrow=False, may_fix=False)
+            shape[dim] = self._size(shape[dim], declared, f"{name}.shape[{dim}]")
+        self.graphs.define_from(self.recorder.node_of(self.recorder.fake(tensor, name, shape)))
 
     def check_declarations(self) -> None:
         """`.module()` checks the rest itself, but no derived size and no lower bound of 1 or 2."""

@@ -14,10 +14,10 @@ from latebind._export.ambient import unpredictable
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.programs import TreeSpec
-from latebind._torch_private.symbols import tree_flatten
+from latebind._torch_private.symbols import is_late, tree_flatten
 from latebind._tracer.interface import Memory, Uncertain
 from latebind._tracer.interruptions import Refusal
-from latebind._tracer.operators import JAGGED
+from latebind._tracer.operators import ASSIGN, JAGGED
 from latebind._tracer.recorder import Recorder
 from latebind.lowering.errors import Location
 
@@ -41,7 +41,9 @@ def finish(
         if isinstance(contents, Uncertain):
             raise contents.refusal()
         memory.was_written = contents is not node
-        if memory.was_written:
+        if memory.was_written and node in recorder.held and is_late(node.meta["val"]):
+            recorder.graphs.call(ASSIGN, (node, contents), None)
+        elif memory.was_written:
             recorder.graphs.call(aten.copy_.default, (node, contents), node.meta["val"])
     recorder.graphs.root.graph.output(tuple(results))
     return spec

@@ -34,9 +34,10 @@ from latebind._export.check.eager_run import Eager
 from latebind._export.guard_resolver import GuardResolver
 from latebind._export.inputs import Inputs, Leaf
 from latebind._export.mode import ExportMode
-from latebind._export.state import dropped_state, sharing
-from latebind._export.state.assignments import assignments
+from latebind._export.state import dropped_state, ownership, sharing
+from latebind._export.state.assignments import assignments, replaced_tensors
 from latebind._export.state.first_call import FirstCall
+from latebind._export.state.resizing import Resizing
 from latebind._torch_private.patches.shapes.size_listener import listening
 from latebind._tracer import interruptions
 from latebind._tracer.interface import active
@@ -135,12 +136,13 @@ class _Attempts:
         references: interception.References | None,
     ) -> None:
         self._model, self._leaves, self._held, self._convention = model, leaves, held, convention
-        self._location = _location_of(model)
+        self._location, self._is_method = _location_of(model), inspect.ismethod(model)
         self._eager = Eager(model, convention.example)
         # What one attempt leaves for the next.
         self._conversions = Conversions()
         self._first_call = FirstCall(self._eager)
         self._sharing = sharing.Sharing(self._location)
+        self._resizing = Resizing()
         self._readings, self._references = readings, references
 
     def trace(self) -> Traced:
@@ -202,12 +204,15 @@ class _Attempts:
             args, kwargs = self._convention.in_spec.unflatten([inputs.add(leaf) for leaf in self._leaves])
             inputs.check_declarations()
             self._sharing.make_views(recorder)
+            if self._is_method:
+                self._resizing.add_empty_tensors(snapshot)
+            self._resizing.make_inputs(inputs)
             for each in self._held:
                 recorder.fake(each.tensor, each.name)
             watched = dropped_state.Watch(
                 snapshot, self._convention.argument_names, [*args, *kwargs.values()]
             )
-            shares_more = False
+            state_differs = False
             try:
                 with FormMode(), ExportMode(resolver):
                     with (
@@ -216,9 +221,11 @@ class _Attempts:
                     ):
                         result = self._model(*args, **kwargs)
                     recorder.seeds.refuse_if_set(self._location)
-                    assigned = list(assignments(recorder, snapshot, self._location))
+                    assigned = list(assignments(recorder, snapshot, self._is_method, self._location))
+                    replaced = [old for _, old, _ in replaced_tensors(recorder, snapshot)]
                     dropped = watched.changes(recorder, assigned)
-                    shares_more = self._sharing.review(recorder, snapshot, assigned)
+                    state_differs = self._sharing.review(recorder, snapshot, assigned)
+                    state_differs = state_differs or self._resizing.review(assigned)
                     new_values = {each.memory: each.new for each in assigned}
                     out_spec = outputs.finish(recorder, result, new_values, self._location)
             except Interruption as interruption:
@@ -230,7 +237,7 @@ class _Attempts:
             requests = [*resolver.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
             imports = [each for each in raised if isinstance(each, watching.NeedsImport)]
             if any(
-                [self._first_call.review(snapshot), self._readings.review(), shares_more, requests, imports]
+                [self._first_call.review(snapshot), self._readings.review(), state_differs, requests, imports]
             ):
                 raise _Incomplete(requests, imports, list(snapshot.reached.values()))
             if raised:
@@ -247,6 +254,11 @@ class _Attempts:
         program = assemble(inputs, self._held, self._convention, out_spec)
         unpredictable.refuse_if_used(program.graph_module)
         state = sharing.kept_tensors(recorder, snapshot, assigned, self._held)
+        if (owner := ownership.owner_of(self._model)) is not None:
+            kept = [each.tensor for each in state.values()]
+            lost = [old for old in replaced if not any(old is each for each in kept)]
+            held = {node.name: tensor for node, tensor in recorder.held.items()}
+            ownership.record(program, owner, held, kept, lost)
         return Traced(program, self._location, notices, dropped, state, list(recorder.held.values()))
 
     def _failure(self, error: Exception) -> CaptureError:

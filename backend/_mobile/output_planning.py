@@ -75,6 +75,7 @@ def input_sizes(signature: Json) -> list[list[int]]:
 def plan_outputs(signature: Json, program: ir.Program, capacities: Mapping[Any, int]) -> list[Json]:
     """Each output's room: its `capacity`, the `basis` for it, its largest `sizes`, `offset` and `bytes`."""
     bounds = ProgramBounds(program, _input_ranges(signature, program))
+    # New values of the state follow the outputs. They stay in the delegate, and need no room.
     computed = [output for output in program.body.yielded if isinstance(output, Value | Expr)]
     # What each tensor was first seen as, so that Python can return the same object.
     seen = {
@@ -83,7 +84,7 @@ def plan_outputs(signature: Json, program: ir.Program, capacities: Mapping[Any, 
         if each["value"] is None and not each["mutated"]
     }
     rooms: list[Json] = []
-    for position, (described, output) in enumerate(zip(signature["outputs"], computed, strict=True)):
+    for position, (described, output) in enumerate(zip(signature["outputs"], computed, strict=False)):
         if isinstance(output, Value):
             highs = [bounds.of_size(size).high for size in output.shape]
             largest = [math.inf if high is None else max(int(high), 0) for high in highs]

@@ -7,9 +7,9 @@ import errno
 import importlib.metadata
 import importlib.util
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch.export import ExportedProgram
@@ -17,8 +17,9 @@ from torch.export import ExportedProgram
 import latebind.lowering.rules  # noqa: F401 (registers them)
 from latebind import _progress
 from latebind._dump import Dump
-from latebind._export.flatten import FlatProgram, flatten_program
-from latebind._package import container, cpu_code, interface, machines, undo
+from latebind._export.flatten import FlatProgram, State, flatten_program
+from latebind._export.state.ownership import ownership_of
+from latebind._package import container, cpu_code, interface, machines, methods, undo
 from latebind._package.convention import Convention
 from latebind._pipeline import plan
 from latebind.lowering.errors import CompileError, SetupError
@@ -27,27 +28,65 @@ from latebind.lowering.targets import Target
 from latebind.lowering.tensor_ir import ir
 
 _DEEPEST = 256  # `kDeepest` in json.h
+_OF_EACH_METHOD = ("name", "signature", "convention", "weights", "code")
 
 
 @_progress.stage("building the package")
-def package(program: ExportedProgram, path: str | os.PathLike[str], target: str = "cpu") -> Path:
+def package(
+    program: ExportedProgram | Mapping[str, ExportedProgram],
+    path: str | os.PathLike[str],
+    target: str = "cpu",
+) -> Path:
     """Compiles `program`, with its weights as they are now, into one file that runs without Python.
 
-    `program` comes from `latebind.export` or `torch.export`. The file at `path` is replaced only once the
-    new one is whole. Raises `CompileError`, listing them all, if any operators have no native code.
+    `program` comes from `latebind.export` or `torch.export`. A dict of programs from one model gives a
+    package with a method for each, and these share their weights and state. The file at `path` is replaced
+    only once the new one is whole. Raises `CompileError`, listing them all, if any operators have no native
+    code.
     """
-    path = Path(path)
-    check_request("package", program, path)
-    builder = _builder(target)
+    path, has_names = Path(path), isinstance(program, Mapping) and bool(program)
+    programs: Any = program if has_names else {"forward": program}
+    for name, each in programs.items():
+        methods.check_name(name)
+        check_request("package", each, path)
+    builder, blobs = _builder(target), container.Blobs()
     with own_errors():
-        flat, blobs = flatten(program), container.Blobs()
-        dump = Dump(flat.graph)
-        lowered = plan(flat.graph, flat.constant_inputs, builder.target_of(flat), dump.stage)
-        spared = () if target == "cuda" else undo.protect_state(flat, lowered, host_may_fail=False)
-        manifest = describe(program, flat, lowered, target, blobs, spared)
-        manifest |= builder.add_code(flat, lowered, blobs, dump)
+        flats = {name: flatten(each) for name, each in programs.items()}
+        if target == "cuda":
+            _check_for_cuda(flats.values())
+        if len(flats) > 1:
+            flats = methods.joined(flats, {name: ownership_of(each) for name, each in programs.items()})
+        built = [
+            _build(programs[name], flat, builder, target, blobs) | ({"name": name} if has_names else {})
+            for name, flat in flats.items()
+        ]
+    manifest, *others = built
+    if others:
+        manifest["methods"] = [{member: each[member] for member in _OF_EACH_METHOD} for each in others]
+        manifest["libraries"] = max((each["libraries"] for each in built), key=len)
     container.write(path, manifest, blobs)
     return path
+
+
+def _build(
+    program: ExportedProgram, flat: FlatProgram, builder: _Builder, target: str, blobs: container.Blobs
+) -> container.Json:
+    dump = Dump(flat.graph)
+    lowered = plan(flat.graph, flat.constant_inputs, builder.target_of(flat), dump.stage)
+    spared = () if target == "cuda" else undo.protect_state(flat, lowered, host_may_fail=False)
+    return describe(program, flat, lowered, target, blobs, spared) | builder.add_code(
+        flat, lowered, blobs, dump
+    )
+
+
+def _check_for_cuda(flats: Collection[FlatProgram]) -> None:
+    advice = "Package it for the CPU."
+    if len(flats) > 1:
+        raise CompileError("latebind cannot package several methods for CUDA.", advice=advice)
+    for each in (each for flat in flats for each in flat.inputs):
+        if isinstance(each, State) and each.varying_dims:
+            problem = f"latebind cannot package `{each.name}` for CUDA, since its size changes between calls."
+            raise CompileError(problem, advice=advice)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ import secrets
 import stat
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 MAGIC = b"\x89LBP\r\n\x1a\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ALIGNMENT = 64
 # The magic, the format version and the checksum; then the sizes of the file and of the manifest.
 _IDENTITY, _SIZES = struct.Struct("<8sII"), struct.Struct("<QQ")
@@ -54,6 +54,14 @@ class Blobs:
     def __init__(self) -> None:
         self.pieces: list[bytes | memoryview] = []
         self.size = 0
+        # Numbers the tensors of the state that vary in size. An empty one has no blob to tell it by.
+        self.slots: dict[int, int] = {}
+        self._by_key: dict[Hashable, Json] = {}
+
+    def add_once(self, key: Hashable, data: bytes | memoryview) -> Json:
+        if key not in self._by_key:
+            self._by_key[key] = self.add(data)
+        return self._by_key[key]
 
     def add(self, data: bytes | memoryview) -> Json:
         """Returns how the manifest refers to it."""
@@ -79,7 +87,13 @@ def serialise(manifest: Json, blobs: Blobs) -> list[bytes | memoryview]:
     checksum = 0
     for piece in checked:
         checksum = zlib.crc32(piece, checksum)
-    return [_IDENTITY.pack(MAGIC, FORMAT_VERSION, checksum), *checked]
+    version = 2 if blobs.slots else 1  # the oldest that can hold it
+    return [_IDENTITY.pack(MAGIC, version, checksum), *checked]
+
+
+def methods_of(manifest: Json) -> list[Json]:
+    """The manifest itself describes the first."""
+    return [manifest, *manifest.get("methods", ())]
 
 
 def check_replaceable(path: Path) -> None:

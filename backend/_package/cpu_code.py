@@ -56,8 +56,10 @@ class Builder:
                 {"level": level, "data": blobs.add(built.result().read_bytes())}
                 for level, built in code.items()
             ],
-            "libraries": [{"name": name, "data": blobs.add(data)} for name, data in bundled.items()],
-            "python_host": blobs.add(host.result().read_bytes()),
+            "libraries": [
+                {"name": name, "data": blobs.add_once(name, data)} for name, data in bundled.items()
+            ],
+            "python_host": blobs.add_once("python_host", host.result().read_bytes()),
             "python_host_version": 2,
         }
 

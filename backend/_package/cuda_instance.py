@@ -38,7 +38,9 @@ class CudaInstance:
         for weight in manifest["weights"]:
             place = weight["data"]["offset"], weight["data"]["size"]
             if place not in stored:
-                stored[place] = _bytes(file, weight["data"]).to(self._devices[weight["argument"]])
+                stored[place] = _bytes(file, weight["data"]).to(
+                    self._devices[weight["argument"]], copy=weight["state"]
+                )
             tensor = stored[place].view(getattr(torch, weight["dtype"])).view(weight["shape"])
             self._arguments[weight["argument"]] = tensor
         self._held = {tensor.untyped_storage().data_ptr() for tensor in stored.values()}

@@ -1,10 +1,14 @@
 """Adds what the first Python host lacks, for the files that carry it.
 
 It sees neither a freed storage nor an overlap between strided arguments, and does not undo a failed call.
+It keeps the state in the file's own memory, so it has no contexts.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import mmap
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +18,32 @@ import torch
 from latebind._boundary import dense
 from latebind._package import checks
 from latebind._package.container import Container
+from latebind._package.contexts import Context, Run, by_reopening
 
-Run = Callable[..., list[Any]]
+
+def contexts_of(
+    file: Container, open_file: Callable[[Container], tuple[Run, str]]
+) -> tuple[Callable[[], Context], str]:
+    """A function that makes a context, and the level. With state, each further context copies the file."""
+    state = [
+        (each["data"], bytes(file.blob(each["data"]))) for each in file.manifest["weights"] if each["state"]
+    ]
+    first, level = open_file(file)
+    unused = [first]
+
+    def open_method() -> Run:
+        if unused or not state:
+            return _completed(file, unused.pop() if unused else first)
+        copy = dataclasses.replace(file, memory=mmap.mmap(-1, len(file.memory), flags=mmap.MAP_PRIVATE))
+        copy.memory[:] = file.memory
+        for place, initial in state:
+            copy.blob(place)[:] = initial
+        return _completed(copy, open_file(copy)[0])
+
+    return functools.partial(by_reopening, open_method, "a package from the first release"), level
 
 
-def completed(file: Container, run: Run) -> Run:
+def _completed(file: Container, run: Run) -> Run:
     signature = file.manifest["signature"]
     described = signature["inputs"]
     devices = [torch.device("cpu")] * len(described)

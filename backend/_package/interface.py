@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from latebind._boundary import dense
-from latebind._export.flatten import Dimension, FlatProgram, JaggedLayout, State, UserInput
+from latebind._export.flatten import Dimension, FlatProgram, JaggedLayout, State, UserInput, Weight
 from latebind._package import literals
 from latebind._package.checks import dtype_name
 from latebind._package.container import Blobs, Json
@@ -179,25 +179,31 @@ def add_weights(flat: FlatProgram, program: ir.Program, blobs: Blobs, spared: Co
 
     `spared` are the arguments of the state that the host need not back up before a call.
     """
-    held = [
-        (argument, each.name, each.tensor, isinstance(each, State))
-        for argument, each in enumerate(flat.inputs)
-        if not isinstance(each, UserInput)
-    ]
-    held += [(len(flat.inputs) + n, f"constant{n}", each, False) for n, each in enumerate(program.constants)]
-    places: dict[tuple[int, int, bool], Json] = {}
+    constants = (Weight(f"constant{n}", each) for n, each in enumerate(program.constants))
     weights = []
-    for argument, name, tensor, is_state in held:
-        require_data(tensor, name)
+    for argument, each in enumerate([*flat.inputs, *constants]):
+        if isinstance(each, UserInput):
+            continue
+        tensor, is_state = each.tensor, isinstance(each, State)
+        require_data(tensor, each.name)
         data = _memory_of(dense.resolved(tensor).detach().cpu().contiguous())
-        key = (ctypes.addressof(data), len(data), is_state)
-        if key not in places:
-            places[key] = blobs.add(memoryview(data))
-        described: Json = {"name": name, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
-        if is_state:
-            described["backup"] = argument not in spared
-        weights.append(described | {"state": is_state, "argument": argument, "data": places[key]})
+        described: Json = {"name": each.name, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        if isinstance(each, State):
+            described |= {"backup": argument not in spared, **_resizing(each, program, blobs)}
+        place = blobs.add_once((ctypes.addressof(data), len(data), is_state), memoryview(data))
+        weights.append(described | {"state": is_state, "argument": argument, "data": place})
     return weights
+
+
+def _resizing(state: State, program: ir.Program, blobs: Blobs) -> Json:
+    if not state.varying_dims:
+        return {}
+    _tensor(state.name, state.tensor.dtype, list(state.tensor.shape))  # The host has to know its layout.
+    slot = blobs.slots.setdefault(id(state.tensor), len(blobs.slots))
+    described = {"varying_dims": list(state.varying_dims), "slot": slot}
+    if state.output is not None:  # The program does not return its constant results.
+        described["output"] = sum(isinstance(x, Value | Expr) for x in program.body.yielded[: state.output])
+    return described
 
 
 def require_data(tensor: torch.Tensor, name: str) -> None:

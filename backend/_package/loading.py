@@ -9,13 +9,14 @@ import platform
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 
 from latebind._mobile import pte, running
 from latebind._package import checks, first_host
-from latebind._package.container import Container, Json, reading
+from latebind._package.container import Container, Json, methods_of, reading
+from latebind._package.contexts import Context, Run, by_reopening
 from latebind._package.convention import Convention
 from latebind._package.files import read
 from latebind._package.native import architecture_of, open_library
@@ -26,21 +27,20 @@ from latebind.runtime_ext import libraries
 
 # In the order of `lb_dtype`.
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+# What a `Package` has besides the model's methods.
+RESERVED_NAMES = ("cancel", "context", "level", "reset", "run_flat", "signature")
 
 
-class Package:
-    """A loaded package, called like its model. It has its own copy of the buffers that the model mutates.
+class Method:
+    """One entry point of a loaded file, called like the function that was exported."""
 
-    `level` names the code that was chosen for this machine, such as "x86-64-v3" or "sm_90".
-    """
-
-    def __init__(self, manifest: Json, run: Callable[..., list[Any]], level: str) -> None:
-        self.signature, self._convention = manifest["signature"], Convention(manifest["convention"])
+    def __init__(self, described: Json, run: Run) -> None:
+        self.signature, self._convention = described["signature"], Convention(described["convention"])
         self._mutated = [n for n, each in enumerate(self.signature["inputs"]) if each["mutated"]]
         self._direct_count = -1 if self._mutated else self._convention.direct_count
         self._result = self._convention.result
-        self._state = [each["name"] for each in manifest["weights"] if each["state"]]
-        self._run, self.level = run, level
+        self._state = [each["name"] for each in described["weights"] if each["state"]]
+        self._run = run
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == self._direct_count and not kwargs and not may_have_tangents():
@@ -62,17 +62,17 @@ class Package:
             torch.autograd.graph.increment_version(inputs[position])
         return outputs
 
-    def __copy__(self) -> Package:
+    def __copy__(self) -> Self:
         if self._state:
             raise TypeError(
                 f"cannot copy a loaded package that has state ({', '.join(self._state)}), since the two"
-                " would share it. Load the file again for a package with state of its own."
+                " would share it. Call `context()` for one with state of its own."
             )
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
 
-    def __deepcopy__(self, memo: object) -> Package:
+    def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
     def __reduce__(self) -> NoReturn:
@@ -80,6 +80,34 @@ class Package:
 
     def __repr__(self) -> str:
         return f"<latebind package ({self._convention})>"
+
+
+class Package(Method):
+    """A loaded file with a context of its own. Calling it calls the first method; named ones are attributes.
+
+    `level` names the code that was chosen for this machine, such as "x86-64-v3" or "sm_90".
+    """
+
+    def __init__(self, manifest: Json, new_context: Callable[[], Context], level: str) -> None:
+        self._manifest, self._new_context, self.level = manifest, new_context, level
+        self._context = new_context()
+        super().__init__(manifest, self._context.methods[0])
+        for described, run in zip(methods_of(manifest), self._context.methods, strict=True):
+            if "name" in described:
+                setattr(self, described["name"], method := Method(described, run))
+                self._state += [name for name in method._state if name not in self._state]
+
+    def context(self) -> Package:
+        """Another package on the same weights, whose state starts as it was packaged."""
+        return Package(self._manifest, self._new_context, self.level)
+
+    def reset(self) -> None:
+        """Puts the state back as it was packaged."""
+        self._context.reset()
+
+    def cancel(self) -> None:
+        """For another thread. Each running call of this context raises RuntimeError at a loop's next step."""
+        self._context.cancel()
 
 
 def load(path: str | os.PathLike[str]) -> Package:
@@ -92,18 +120,22 @@ def load(path: str | os.PathLike[str]) -> Package:
     with reading(path):
         if isinstance(file, pte.File):
             _check_architecture(file)
-            return Package(
-                file.manifest, running.Method(file, Path(path)), file.manifest["delegate"]["level"]
-            )
+            open_method = functools.partial(running.Method, file, Path(path).absolute())
+            new_context = functools.partial(by_reopening, open_method, "a .pte")
+            return Package(file.manifest, new_context, file.manifest["delegate"]["level"])
         opened = (_open_cuda if file.manifest["target"] == "cuda" else _open_native)(file)
         return Package(file.manifest, *opened)
 
 
-def _open_cuda(file: Container) -> tuple[Callable[..., list[Any]], str]:
+def _open_cuda(file: Container) -> tuple[Callable[[], Context], str]:
     from latebind._package.cuda_instance import CudaInstance  # It needs Triton.
 
-    instance = CudaInstance(file)
-    return instance, instance.level
+    unused = [CudaInstance(file)]
+
+    def open_method() -> Run:
+        return unused.pop() if unused else CudaInstance(file)
+
+    return functools.partial(by_reopening, open_method, "a CUDA package"), unused[0].level
 
 
 def _check_architecture(file: Container) -> None:
@@ -113,13 +145,20 @@ def _check_architecture(file: Container) -> None:
         )
 
 
-def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
+def _open_native(file: Container) -> tuple[Callable[[], Context], str]:
     _check_architecture(file)
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise RuntimeError("it needs Python's stable ABI, which a free-threaded build does not have")
     for each in (*file.manifest["code"], *file.manifest["libraries"]):  # An older file's host does not check.
         if architecture_of(file.blob(each["data"])) is None:
             raise RuntimeError("its manifest is malformed (a library is truncated)")
+    if "python_host_version" not in file.manifest:
+        return first_host.contexts_of(file, functools.partial(_open, function="latebind_open"))
+    new_context, level = _open(file, "latebind_open_contexts")
+    return lambda: Context(*new_context()), level
+
+
+def _open(file: Container, function: str) -> tuple[Any, str]:
     helpers = {
         "dtypes": tuple(getattr(torch, name) for name in _DTYPES.split()),
         "allocate": empty_strided_cpu,
@@ -131,14 +170,12 @@ def _open_native(file: Container) -> tuple[Callable[..., list[Any]], str]:
         "resolve": checks.resolve,
     }
     address = ctypes.addressof(ctypes.c_char.from_buffer(file.memory))
-    open_package = _host(bytes(file.blob(file.manifest["python_host"])))
-    run, level = open_package(file.memory, address, len(file.memory), helpers)
-    return run if "python_host_version" in file.manifest else first_host.completed(file, run), level
+    host = _host(bytes(file.blob(file.manifest["python_host"])))
+    parameters = ctypes.py_object, ctypes.c_void_p, ctypes.c_size_t, ctypes.py_object
+    open_file = ctypes.PYFUNCTYPE(ctypes.py_object, *parameters)((function, host))
+    return open_file(file.memory, address, len(file.memory), helpers)
 
 
 @functools.cache
-def _host(code: bytes) -> Callable[..., Any]:
-    function = open_library(code, "latebind-host", ctypes.PyDLL).latebind_open
-    function.argtypes = [ctypes.py_object, ctypes.c_void_p, ctypes.c_size_t, ctypes.py_object]
-    function.restype = ctypes.py_object
-    return function
+def _host(code: bytes) -> ctypes.CDLL:
+    return open_library(code, "latebind-host", ctypes.PyDLL)

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from latebind._package.container import Container, Json
+from latebind._package.container import Container, Json, methods_of
 
 
 def summarise(file: Container) -> str:
     manifest = file.manifest
-    signature, weights = manifest["signature"], manifest["weights"]
-    frozen = [each for each in weights if not each["state"]]
-    stored = {each["data"]["offset"]: each["data"]["size"] for each in frozen}
+    methods = methods_of(manifest)
+    weights = [each for method in methods for each in method["weights"]]
+    stored = {each["data"]["offset"]: each["data"]["size"] for each in weights if not each["state"]}
     sections: dict[str, Iterable[str]] = {
         "format": [f"version {file.version}, written by latebind {manifest['latebind']}"],
         "target": [", ".join(dict.fromkeys([manifest["target"], manifest["architecture"]]))],
-        "inputs": map(_tensor, signature["inputs"]),
-        "where": (_range(number, bounds) for number, bounds in enumerate(signature["dimensions"])),
-        "outputs": map(_tensor, signature["outputs"]),
-        "state": (_tensor(each) for each in weights if each["state"]),
-        "weights": [f"{len(frozen)} tensors, {sum(stored.values()):,} bytes"],
+        **_interface(manifest),
+        "weights": [
+            f"{len({x['name'] for x in weights if not x['state']})} tensors, {sum(stored.values()):,} bytes"
+        ],
     }
     if delegate := manifest.get("delegate"):
         sections["code"] = [f"model {delegate['model']}, in {delegate['library']}, for {delegate['level']}"]
@@ -29,7 +28,18 @@ def summarise(file: Container) -> str:
     sections["libraries"] = (
         f"{each['name']}, {each['data']['size']:,} bytes" for each in manifest["libraries"]
     )
-    return _table(sections)
+    return "\n\n".join(map(_table, [sections, *map(_interface, methods[1:])]))
+
+
+def _interface(method: Json) -> dict[str, Iterable[str]]:
+    signature = method["signature"]
+    return {
+        "method": [method["name"]] if "name" in method else [],
+        "inputs": map(_tensor, signature["inputs"]),
+        "where": (_range(number, bounds) for number, bounds in enumerate(signature["dimensions"])),
+        "outputs": map(_tensor, signature["outputs"]),
+        "state": (_tensor(each) for each in method["weights"] if each["state"]),
+    }
 
 
 def conversion_report(path: Path, manifest: Json) -> str:
@@ -72,7 +82,11 @@ def printable(text: str) -> str:
 def _tensor(described: Json) -> str:
     if described.get("value") is not None:
         return f"{described['name']}: the integer {_extent(described['value'])}"
-    shape = "" if described.get("is_number") else f"[{', '.join(map(_extent, described['shape']))}]"
+    sizes = (
+        None if dim in described.get("varying_dims", ()) else size
+        for dim, size in enumerate(described["shape"])
+    )
+    shape = "" if described.get("is_number") else f"[{', '.join(map(_extent, sizes))}]"
     return f"{described['name']}: {described['dtype']}{shape}" + ", mutated" * described.get("mutated", False)
 
 

@@ -27,6 +27,8 @@ def protect_state(flat: FlatProgram, program: ir.Program, host_may_fail: bool) -
     borrowed = {param.storage for param in body.params if isinstance(param, Value)}
     # The host allocates a copy of each output that lies in an argument.
     host_may_fail |= any(isinstance(each, Value) and each.storage in borrowed for each in body.yielded)
+    # And it copies the next value of each resized tensor.
+    host_may_fail |= any(isinstance(each, State) and each.output is not None for each in flat.inputs)
     for argument, each in enumerate(flat.inputs):
         if not isinstance(each, State):
             continue

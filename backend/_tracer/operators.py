@@ -58,6 +58,11 @@ def _require_disjoint(tensor: Tensor, others: list[Tensor], message: str) -> Non
         raise RuntimeError(message)
 
 
+def _assign(state: Tensor, value: Tensor) -> None:
+    copy = value.detach().clone(memory_format=torch.contiguous_format)
+    state.set_(copy.untyped_storage(), 0, copy.shape, copy.stride())
+
+
 def _read_clock(monotonic: bool) -> Tensor:
     """In nanoseconds."""
     return torch.tensor(time.monotonic_ns() if monotonic else time.time_ns(), device="cpu")
@@ -82,6 +87,9 @@ _library.define("require(SymBool condition, str message) -> ()")
 _library.define("require_contiguous(Tensor tensor, str message) -> ()")
 _library.define("require_disjoint(Tensor tensor, Tensor[] others, str message) -> ()")
 _library.define("read_clock(bool monotonic) -> Tensor")
+_library.define("assign_(Tensor(a!) state, Tensor value) -> ()")
+_library.impl("assign_", _assign, "CompositeExplicitAutograd")
+torch.library.register_fake("latebind::assign_", lambda state, value: None, lib=_library)
 _library.impl("require_contiguous", _require_contiguous, "CompositeImplicitAutograd")
 _library.impl("require_disjoint", _require_disjoint, "CompositeImplicitAutograd")
 _library.impl("read_clock", _read_clock, "CompositeExplicitAutograd")
@@ -97,8 +105,10 @@ _library.impl("jagged", _jagged, "CompositeImplicitAutograd")
 REQUIRE = torch.ops.latebind.require.default
 REQUIRE_CONTIGUOUS = torch.ops.latebind.require_contiguous.default
 REQUIRE_DISJOINT = torch.ops.latebind.require_disjoint.default
-for _check in (REQUIRE, REQUIRE_CONTIGUOUS, REQUIRE_DISJOINT):
-    torch.fx.node.has_side_effect(_check)
+# Ends a program: a tensor of its state takes a value of any size.
+ASSIGN = torch.ops.latebind.assign_.default
+for _effect in (REQUIRE, REQUIRE_CONTIGUOUS, REQUIRE_DISJOINT, ASSIGN):
+    torch.fx.node.has_side_effect(_effect)
 READ_CLOCK = torch.ops.latebind.read_clock.default
 JAGGED_PARTS = torch.ops.latebind.jagged_parts.default
 JAGGED = torch.ops.latebind.jagged.default

@@ -72,7 +72,7 @@ class Recorder(TorchDispatchMode):
         self.strides.add_input(node, self.inputs[node], is_contiguous)
         return tensor
 
-    def fake(self, tensor: Any, name: str | None = None) -> Any:
+    def fake(self, tensor: Any, name: str | None = None, shape: Sequence[Any] | None = None) -> Any:
         """The stand-in for a real tensor, which becomes an input of the program when first met."""
         if not isinstance(tensor, Tensor) or isinstance(tensor, FakeTensor) or is_jagged(tensor):
             return tensor
@@ -81,7 +81,7 @@ class Recorder(TorchDispatchMode):
                 if (found := objection(tensor)) is not None:
                     what = f"a model whose `{name}` is {found[0]}" if name else found[0]
                     raise Refusal(f"cannot export {what}.", found[1])
-                fake = self.fake_env.tensor(tensor.shape, tensor.dtype, tensor.device)
+                fake = self.fake_env.tensor(shape or tensor.shape, tensor.dtype, tensor.device)
                 node = self.graphs.root.placeholder("held", fake)
                 self.held[node] = tensor
                 self.stand_in_for(tensor, self.track_input(fake, node))

@@ -40,7 +40,11 @@ class Lowered:
     def __call__(self, *args, **kwargs):
         leaves, sizes = tree_leaves((args, kwargs)), {}
         arguments = [self._argument(each, leaves, sizes) for each in self.flat.inputs]
-        results, outputs = iter(self.run(arguments)), []
+        returned = self.run(arguments)
+        for each in self.flat.inputs:
+            if isinstance(each, State) and each.output is not None:
+                self.held[each.name] = returned[each.output].clone(memory_format=torch.contiguous_format)
+        results, outputs = iter(returned), []
         for leaf in range(self.flat.out_spec.num_leaves):
             result = next(results)
             if layout := self.flat.jagged_outputs.get(leaf):

@@ -252,9 +252,8 @@ def test_a_table_that_is_rebuilt_for_a_longer_input(grown):
 
 
 @pytest.mark.parametrize("grown", [lambda table, x: x.cos(), lambda table, x: table.repeat(len(x))])
-def test_a_tensor_that_grows_from_data_is_refused(grown):
-    with pytest.raises(latebind.CaptureError, match="replaces `table`"):
-        latebind.export(GrowsItsTable(grown), (torch.ones(3),))
+def test_a_table_that_grows_from_data_is_state(grown):
+    check(GrowsItsTable(grown), [(torch.rand(n) + 1,) for n in (3, 0, 9, 1, 5)])
 
 
 def test_writing_into_part_of_a_tensor_that_is_empty_both_ways():

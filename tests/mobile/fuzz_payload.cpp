@@ -53,8 +53,12 @@ static std::string damaged(const std::string& original) {
 static bool package_reader_accepts(const char* data, size_t size) try {
   const lb::delegate::Payload payload(data, size);
   const Signature signature(payload.file["signature"]);
-  for (const Weight& weight : read_weights(payload.file["weights"], signature, payload.file))
-    crc32(static_cast<char*>(weight.data), weight.size + LB_SCRATCH_PADDING);
+  std::vector<InitialState> state;
+  read_weights(payload.file["weights"], signature, payload.file, state);
+  for (const Json& weight : payload.file["weights"].items()) {
+    const Blob blob = payload.file.blob(weight["data"]);
+    crc32(blob.data, blob.size + LB_SCRATCH_PADDING);
+  }
   std::vector<lb_value> given(signature.inputs.size(), lb_value{&generator, nullptr, 0, LB_FLOAT32, 1});
   for (lb_value& value : given) value.sizes[0] = below(20), value.strides[0] = 1;
   signature.check(given.data());

@@ -70,7 +70,7 @@ DAMAGE = {
     "manifest": (lambda data: flipped(data, 50), "checksum"),
     "code": (lambda data: flipped(data, len(data) // 2), "checksum"),
     "older": (lambda data: flipped(data, 8), "damaged"),
-    "newer": (lambda data: data[:8] + b"\2" + data[9:], "format version 2, newer"),
+    "newer": (lambda data: data[:8] + b"\3" + data[9:], "format version 3, newer"),
 }
 
 

@@ -103,7 +103,7 @@ def test_a_buffer_that_is_stored_last_is_copied_only_if_the_host_can_still_fail(
 def test_a_package_with_state_cannot_be_copied(path):
     run = latebind.load(path)
     for duplicate in (copy.copy, copy.deepcopy):
-        with pytest.raises(TypeError, match=r"has state \(calls, .*Load the file again"):
+        with pytest.raises(TypeError, match=r"has state \(calls, .*Call `context"):
             duplicate(run)
     with pytest.raises(TypeError, match="Pass its path"):
         pickle.dumps(run)

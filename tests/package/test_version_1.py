@@ -51,6 +51,15 @@ def test_it_runs(version_1, c_library):
         torch.testing.assert_close(run(x), expected)
 
 
+def test_it_has_contexts(version_1):
+    run, x = latebind.load(version_1), torch.ones(1, 2)
+    run(x)
+    other = run.context()
+    assert [each(x)["calls"] for each in (run, other, run)] == [2, 1, 3]
+    run.reset()
+    assert [each(x)["calls"] for each in (run, other)] == [1, 2]
+
+
 def places(node):
     for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
         yield node, key

@@ -1,10 +1,12 @@
-"""Spells the way from a variable to an object, such as `cache.layers[0]`, for an error's message."""
+"""Spells the way from a variable to an object, such as `cache.layers[0]`."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import torch
 
 from latebind._control_flow.objects.holders import Attribute, Buffer, Native, Slots, contents
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
@@ -26,15 +28,18 @@ def path_to(holder: Any, variables: Mapping[str, Any], snapshot: ObjectSnapshot)
     if isinstance(holder, Attribute):
         return None
     target = holder.owner if isinstance(holder, Slots | Buffer | Native) else holder
+    path = next((path for path, value in walk(variables, snapshot) if value is target), None)
+    return path and (Path(path.text, True) if isinstance(holder, Slots) else path)
+
+
+def walk(variables: Mapping[str, Any], snapshot: ObjectSnapshot) -> Iterator[tuple[Path, Any]]:
+    """Every attribute and item that the variables lead to, nearest first. Each object is entered once."""
     pending, seen = collections.deque((Path(name, False), x) for name, x in variables.items()), set()
     while pending:
-        path, value = pending.popleft()
-        if value is target:
-            return Path(path.text, True) if isinstance(holder, Slots) else path
-        if id(value) in snapshot.reached and id(value) not in seen:
-            seen.add(id(value))
-            pending += _steps(path, value)
-    return None
+        yield (step := pending.popleft())
+        if id(step[1]) in snapshot.reached and id(step[1]) not in seen:
+            seen.add(id(step[1]))
+            pending += _steps(*step)
 
 
 def _steps(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
@@ -46,5 +51,5 @@ def _steps(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
             if type(key) in (int, str):
                 is_table = (text := path.entry(key)).endswith(_MODULE_TABLES)
                 yield Path(path.text if is_table else text, is_table), item
-    if kind.__dictoffset__ and not issubclass(kind, type):
+    if kind.__dictoffset__ and not issubclass(kind, type | torch.Tensor):
         yield Path(path.text, True), object.__getattribute__(value, "__dict__")

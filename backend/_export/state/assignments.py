@@ -13,6 +13,7 @@ from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
 from latebind._control_flow.values import Missing
 from latebind._export.ambient import unpredictable
 from latebind._export.state.lineage import is_kept_or_rebuilt
+from latebind._torch_private.symbols import is_late
 from latebind._tracer.interface import Memory
 from latebind._tracer.interruptions import Refusal
 from latebind._tracer.recorder import Recorder, is_alike
@@ -55,27 +56,46 @@ def held_tensors_by_place(snapshot: ObjectSnapshot) -> Iterator[tuple[Place, Ten
                 yield Place(snapshot.reached[key], name), value
 
 
-def assignments(recorder: Recorder, model: ObjectSnapshot, location: Location | None) -> Iterator[Assignment]:
-    rebound = dict(recorder.rebound)
+def replaced_tensors(recorder: Recorder, model: ObjectSnapshot) -> Iterator[tuple[Place, Tensor, Any]]:
+    """Each place that held a tensor and now holds something else, with the old and the new."""
     for key, after in model.changes().items():
         now = entries(after)
         for name, old in entries(model.before[key]).items():
             new = now.get(name, Missing.UNBOUND)
-            if not isinstance(old, Tensor) or not recorder.has_met(old) or new is old:
-                continue
-            if new is (fake := recorder.fake(old)):
-                continue
-            unpredictable.refuse_if_among([new])
-            if is_alike(old, new):
-                memory = rebound.pop(id(fake))[0] if id(fake) in rebound else recorder.view_of(old).memory
-                yield Assignment(memory, new, Place(model.reached[key], name), old)
-            elif not _is_regrown_table(recorder, old, new):
-                raise Refusal(
-                    f"cannot export a model that replaces `{name}` by a tensor of another size or dtype.",
-                    "Keep it in a buffer of fixed size, or pass it in and return it.",
-                    location,
-                )
+            if (
+                isinstance(old, Tensor)
+                and new is not old
+                and not (recorder.has_met(old) and new is recorder.fake(old))
+            ):
+                yield Place(model.reached[key], name), old, new
+
+
+def assignments(
+    recorder: Recorder, model: ObjectSnapshot, is_method: bool, location: Location | None
+) -> Iterator[Assignment]:
+    """What a method stores is state even if it never reads it, since another method may."""
+    rebound = dict(recorder.rebound)
+    for place, old, new in replaced_tensors(recorder, model):
+        if not (recorder.has_met(old) or (is_method and _is_same_kind(old, new))):
+            continue
+        unpredictable.refuse_if_among([new])
+        fake, fits = recorder.fake(old), _is_same_kind(old, new)
+        is_state = is_alike(old, new) or (fits and is_late(fake))
+        if not is_state and _is_regrown_table(recorder, old, new):
+            continue
+        if not fits:
+            raise Refusal(
+                f"cannot export a model that replaces `{place.key}` by a value of another rank or dtype.",
+                "Start from an empty tensor of the right rank and dtype, such as `torch.zeros(0, 64)`.",
+                location,
+            )
+        memory = rebound.pop(id(fake))[0] if id(fake) in rebound else recorder.view_of(old).memory
+        yield Assignment(memory, new, place, old)
     yield from (Assignment(memory, tensor) for memory, tensor in rebound.values())
+
+
+def _is_same_kind(old: Tensor, new: Any) -> bool:
+    return isinstance(new, Tensor) and (new.dtype, new.dim()) == (old.dtype, old.dim())
 
 
 def _is_regrown_table(recorder: Recorder, old: Tensor, new: Any) -> bool:

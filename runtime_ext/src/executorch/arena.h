@@ -1,25 +1,12 @@
 // The memory of a model's intermediate values, which need no bound.
 #pragma once
 
-#include <stdlib.h>
-
-#include <memory>
-
-#include "latebind/program/core.h"
+#include "package/bytes.h"
 
 namespace lb::delegate {
 
-struct FreeBytes {
-  void operator()(char* bytes) const { free(bytes); }
-};
-using Bytes = std::unique_ptr<char, FreeBytes>;
-
-// Aligned and padded like scratch memory. Null on failure.
-inline Bytes allocate_bytes(size_t count) {
-  void* bytes = nullptr;
-  if (count > SIZE_MAX / 2 || posix_memalign(&bytes, LB_SCRATCH_PADDING, count + LB_SCRATCH_PADDING)) return {};
-  return Bytes(static_cast<char*>(bytes));
-}
+using package::allocate_bytes;
+using package::Bytes;
 
 // Places each block in the first gap of one region. A block that ends beyond the region keeps its place but
 // comes from the heap, and after the call the region grows to hold it. So a repeated call allocates nothing.

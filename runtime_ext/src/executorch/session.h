@@ -9,7 +9,7 @@
 
 #include "executorch/model.h"
 #include "executorch/payload.h"
-#include "package/instance.h"
+#include "package/method.h"
 #include "package/saved_generator.h"
 
 namespace lb::delegate {
@@ -30,16 +30,17 @@ inline constexpr ScalarType kScalarTypes[LB_OPAQUE] = {
 class Session : lb_host {
  public:
   Session(const lb_model& model, std::unique_ptr<Payload> payload)
-      : lb_host{}, model_(model), payload_(std::move(payload)) {
-    const package::Json interface = package::Json::parse(model.interface);
-    package::Signature signature(interface["signature"]);
-    std::vector<package::Weight> weights = package::read_weights(interface["weights"], signature, payload_->file);
-    take_state(weights);
+      : lb_host{},
+        model_(model),
+        payload_(std::move(payload)),
+        method_(package::Json::parse(model.interface), payload_->file, initial_state_),
+        context_(initial_state_) {
+    const package::Signature& signature = method_.signature;
     values_.resize(signature.inputs.size() + signature.outputs.size());
     for (const package::Json& output : payload_->file["delegate"]["outputs"].items())
       capacities_.push_back(output["capacity"].index(INT64_MAX));
     if (capacities_.size() != signature.outputs.size()) package::malformed("outputs");
-    instance_.emplace(*model.program, std::move(signature), std::move(weights));
+    method_.attach(*model.program);
     set_callbacks();
   }
 
@@ -47,7 +48,7 @@ class Session : lb_host {
   void run(executorch::runtime::Span<EValue*> arguments) {
     if (arguments.size() != values_.size())
       fail(LB_VALUE_ERROR, "expected %zu inputs and outputs, but got %zu", values_.size(), arguments.size());
-    const package::Signature& signature = instance_->signature;
+    const package::Signature& signature = method_.signature;
     const size_t count = signature.inputs.size();
     for (size_t n = 0; n < count; ++n) read_input(*arguments[n], signature.inputs[n], values_[n]);
     signature.check(values_.data());
@@ -58,7 +59,7 @@ class Session : lb_host {
       ~Ending() { arena.end_call(succeeded); }
     } ending{arena_, false};
     threads = int32_t(greater(executorch::extension::get_thread_count(), 1));
-    instance_->run(this, values_.data(), values_.data() + count, [&] {
+    method_.run(context_, this, values_.data(), values_.data() + count, [&] {
       for (size_t n = 0; n < signature.outputs.size(); ++n)
         write_output(values_[count + n], signature.outputs[n], capacities_[n], *arguments[count + n]);
     });
@@ -84,7 +85,7 @@ class Session : lb_host {
     find_symbol = [](lb_host* host, const char* name) -> void* {
       if (strcmp(name, "lb_lend_generator") == 0)
         return self(host).model_.this_thread()->generator ? reinterpret_cast<void*>(lend_generator) : nullptr;
-      if (void* own = self(host).instance_->find_symbol(name)) return own;
+      if (void* own = self(host).context_.find_symbol(name)) return own;
       const lb_symbol* symbol = self(host).model_.symbols;
       while (symbol->name && strcmp(symbol->name, name)) ++symbol;
       return reinterpret_cast<void*>(symbol->address);
@@ -99,21 +100,6 @@ class Session : lb_host {
     draw(&generator, closure);
     package::pack(generator, saved);
     return LB_OK;
-  }
-
-  // The payload may be read-only, and shared with other loads. Buffers that were tied stay so.
-  void take_state(std::vector<package::Weight>& weights) {
-    for (package::Weight& weight : weights) {
-      if (!weight.is_state || std::any_of(state_.begin(), state_.end(),
-                                          [&](const Bytes& copy) { return copy.get() == weight.data; }))
-        continue;
-      const package::Weight stored = weight;
-      state_.push_back(allocate_bytes(stored.size));
-      if (!state_.back()) fail(LB_OUT_OF_MEMORY, "cannot allocate %zu bytes", stored.size);
-      memcpy(state_.back().get(), stored.data, stored.size);
-      for (package::Weight& each : weights)
-        if (each.is_state && each.data == stored.data && each.size == stored.size) each.data = state_.back().get();
-    }
   }
 
   static void read_input(EValue& given, const package::Input& input, lb_value& value) {
@@ -167,11 +153,12 @@ class Session : lb_host {
 
   const lb_model& model_;
   const std::unique_ptr<Payload> payload_;
-  std::vector<Bytes> state_;
+  std::vector<package::InitialState> initial_state_;
+  package::Method method_;
+  package::Context context_;
   std::vector<i64> capacities_;
   std::vector<lb_value> values_;  // a call's inputs, then its outputs
   Arena arena_;
-  std::optional<package::Instance> instance_;  // last, so that it is destroyed before its weights
 };
 
 }  // namespace lb::delegate

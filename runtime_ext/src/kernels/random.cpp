@@ -1,7 +1,7 @@
 #include "latebind/kernels/random.h"
 
-#include "latebind/program/lock.h"
 #include "latebind/program/loops.h"
+#include "latebind/program/own_generator.h"
 #include "latebind/simd/math.h"
 
 namespace lb {
@@ -73,18 +73,10 @@ class Stream {
   uint32_t tempered_[kWords];
 };
 
-// For a host that has no generator. It starts as PyTorch's does after `torch.manual_seed(0)`.
+// For a host that has no generator.
 lb_status lend_own_generator(lb_host*, void (*draw)(lb_generator*, const void*), const void* closure) {
-  static Mutex mutex;
-  static lb_generator own = [] {
-    lb_generator seeded{{}, kWords, 0, 0};
-    for (uint32_t n = 1; n < kWords; ++n)
-      seeded.words[n] = 1812433253 * (seeded.words[n - 1] ^ seeded.words[n - 1] >> 30) + n;
-    return seeded;
-  }();
-  const Lock lock(mutex);
-  draw(&own, closure);
-  return LB_OK;
+  static OwnGenerator own;
+  return own.lend(draw, closure);
 }
 
 // `body` may run more than once.

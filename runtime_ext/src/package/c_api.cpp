@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "latebind/package.h"
+#include "latebind/program/own_generator.h"
 #include "latebind/program/scratch_pool.h"
 #include "package/package.h"
 #include "package/thread_pool.h"
@@ -13,6 +14,15 @@ using namespace lb;
 using namespace lb::package;
 
 static_assert(LBP_MAX_RANK == LB_MAX_RANK && int(LBP_COMPLEX128) == LB_COMPLEX128 && LBP_DYNAMIC == -1);
+
+struct lbp_context {
+  lbp_context(lbp_package& parent, Package& loaded) : owner(parent), package(loaded), state(loaded.initial_state()) {}
+
+  lbp_package& owner;
+  Package& package;
+  Context state;
+  OwnGenerator generator;
+};
 
 namespace {
 
@@ -63,7 +73,8 @@ struct Results : lbp_results {
 };
 
 struct Call : lb_host {
-  Call(Package& running, int32_t thread_count, Results& owner) : package(running), results(owner) {
+  Call(lbp_context& running, int32_t thread_count, Results& owner)
+      : context(running), cancellation(running.state), results(owner) {
     threads = thread_count;
     parallel = [](lb_host* host, int32_t count, ThreadPool::Task task, void* closure) {
       ThreadPool::run(host->threads, count, task, closure);
@@ -76,8 +87,17 @@ struct Call : lb_host {
     release_tensor = [](lb_host* host, void* block) { static_cast<Call*>(host)->release(block); };
     fallback = nullptr;
     find_symbol = [](lb_host* host, const char* name) {
-      return static_cast<Call*>(host)->package.find_symbol(name);
+      if (strcmp(name, "lb_poll") == 0) return reinterpret_cast<void*>(poll);
+      if (strcmp(name, "lb_lend_generator") == 0) return reinterpret_cast<void*>(lend_generator);
+      lbp_context& context = static_cast<Call*>(host)->context;
+      return context.package.find_symbol(context.state, name);
     };
+  }
+
+  static lb_status poll(lb_host* host) { return static_cast<Call*>(host)->cancellation.poll(); }
+
+  static lb_status lend_generator(lb_host* host, void (*draw)(lb_generator*, const void*), const void* closure) {
+    return static_cast<Call*>(host)->context.generator.lend(draw, closure);
   }
 
   lb_status allocate(lb_value& tensor) {
@@ -98,7 +118,8 @@ struct Call : lb_host {
     pool.release(block);
   }
 
-  Package& package;
+  lbp_context& context;
+  Cancellation cancellation;
   Results& results;
 };
 
@@ -145,31 +166,48 @@ lbp_status guarded(const lbp_status& failure, const Body& body) {
   }
 }
 
+struct Description : lbp_signature {
+  Description(const Signature& signature, const std::string& level) {
+    for (const Input& input : signature.inputs) {
+      taken.push_back({input.name.c_str(), input.dtype, int32_t(greater(input.rank(), 0)), {}, input.is_mutated});
+      for (int dim = 0; dim < input.rank(); ++dim)
+        taken.back().sizes[dim] = input.extents[dim].is_static() ? input.extents[dim].offset : LBP_DYNAMIC;
+    }
+    for (const Output& output : signature.outputs) {
+      given.push_back({output.name.c_str(), output.dtype, int32_t(output.sizes.size()), {}, 0});
+      std::copy(output.sizes.begin(), output.sizes.end(), given.back().sizes);
+    }
+    input_count = int32_t(taken.size()), inputs = taken.data();
+    output_count = int32_t(given.size()), outputs = given.data();
+    cpu_level = level.c_str();
+  }
+
+  std::vector<lbp_parameter> taken, given;
+};
+
 }  // namespace
 
 struct lbp_package {
   lbp_package(const char* path, int32_t thread_count)
-      : file(path), loaded(file.container()), threads(thread_count > 0 ? thread_count : processor_count()) {
-    const Signature& signature = loaded.instance().signature;
-    for (const Input& input : signature.inputs) {
-      inputs.push_back(
-          {input.name.c_str(), input.dtype, int32_t(greater(input.rank(), 0)), {}, input.is_mutated});
-      for (int dim = 0; dim < input.rank(); ++dim)
-        inputs.back().sizes[dim] = input.extents[dim].is_static() ? input.extents[dim].offset : LBP_DYNAMIC;
-    }
-    for (const Output& output : signature.outputs) {
-      outputs.push_back({output.name.c_str(), output.dtype, int32_t(output.sizes.size()), {}, 0});
-      std::copy(output.sizes.begin(), output.sizes.end(), outputs.back().sizes);
-    }
-    described = {int32_t(inputs.size()), int32_t(outputs.size()), inputs.data(), outputs.data(),
-                 loaded.level().c_str()};
+      : file(path),
+        loaded(file.container()),
+        own(*this, loaded),
+        threads(thread_count > 0 ? thread_count : processor_count()) {
+    for (size_t n = 0; n < loaded.names().size(); ++n)
+      described.push_back(std::make_unique<Description>(loaded.method(n).signature, loaded.level()));
+  }
+
+  // The first for a null name, and the number of methods for an unknown one.
+  size_t index_of(const char* method) const {
+    const std::vector<std::string>& names = loaded.names();
+    return method ? std::find(names.begin(), names.end(), method) - names.begin() : 0;
   }
 
   CheckedFile file;
   Package loaded;
+  lbp_context own;
   int32_t threads;
-  std::vector<lbp_parameter> inputs, outputs;
-  lbp_signature described;
+  std::vector<std::unique_ptr<Description>> described;
 };
 
 int32_t lbp_api_version(void) { return LBP_API_VERSION; }
@@ -186,35 +224,79 @@ lbp_status lbp_load(const char* path, int32_t threads, lbp_package** package) {
   });
 }
 
-const lbp_signature* lbp_describe(const lbp_package* package) {
-  return package ? &package->described : nullptr;
+const char* lbp_method_name(const lbp_package* package, int32_t index) {
+  const bool exists = package && index >= 0 && size_t(index) < package->described.size();
+  return exists ? package->loaded.names()[index].c_str() : nullptr;
+}
+
+const lbp_signature* lbp_describe_method(const lbp_package* package, const char* method) {
+  if (!package) return nullptr;
+  const size_t index = package->index_of(method);
+  return index < package->described.size() ? package->described[index].get() : nullptr;
+}
+
+const lbp_signature* lbp_describe(const lbp_package* package) { return lbp_describe_method(package, nullptr); }
+
+lbp_context* lbp_own_context(lbp_package* package) { return package ? &package->own : nullptr; }
+
+lbp_status lbp_new_context(lbp_package* package, lbp_context** context) {
+  if (context) *context = nullptr;
+  return guarded(LBP_BAD_INPUT, [&] {
+    if (!package || !context) fail(LB_VALUE_ERROR, "lbp_new_context got a null pointer");
+    *context = new lbp_context(*package, package->loaded);
+  });
+}
+
+lbp_status lbp_call(lbp_context* context, const char* name, const lbp_tensor* inputs, int32_t input_count,
+                    lbp_results** results) {
+  if (results) *results = nullptr;
+  lbp_status failure = LBP_BAD_INPUT;
+  return guarded(failure, [&] {
+    if (!context || !results || (input_count && !inputs)) fail(LB_VALUE_ERROR, "the call got a null pointer");
+    lbp_package& package = context->owner;
+    const size_t index = package.index_of(name);
+    if (index == package.described.size()) fail(LB_VALUE_ERROR, "the package has no method '%.200s'", name);
+    const lbp_signature& counts = *package.described[index];
+    if (input_count != counts.input_count)
+      fail(LB_VALUE_ERROR, "expected %d inputs, but got %d", counts.input_count, input_count);
+
+    Method& method = package.loaded.method(index);
+    auto made = std::make_unique<Results>();
+    Call call(*context, package.threads, *made);
+    const Scratch<lb_value> given(&call, input_count), outputs(&call, counts.output_count);
+    for (int32_t n = 0; n < input_count; ++n) to_value(inputs[n], method.signature.inputs[n], given[n]);
+    method.signature.check(given);
+
+    made->described.reserve(counts.output_count);
+    failure = LBP_FAILED;
+    try {
+      method.run(context->state, &call, given, outputs, [&] {
+        for (int32_t n = 0; n < counts.output_count; ++n) made->described.push_back(to_tensor(&call, outputs[n]));
+      });
+    } catch (const Error&) {
+      if (call.cancellation.has_stopped_call()) failure = LBP_CANCELLED;
+      throw;
+    }
+    made->count = counts.output_count, made->tensors = made->described.data();
+    *results = made.release();
+  });
 }
 
 lbp_status lbp_run(lbp_package* package, const lbp_tensor* inputs, int32_t input_count,
                    lbp_results** results) {
-  if (results) *results = nullptr;
-  lbp_status failure = LBP_BAD_INPUT;
-  return guarded(failure, [&] {
-    if (!package || !results || (input_count && !inputs)) fail(LB_VALUE_ERROR, "lbp_run got a null pointer");
-    const lbp_signature& counts = package->described;
-    if (input_count != counts.input_count)
-      fail(LB_VALUE_ERROR, "expected %d inputs, but got %d", counts.input_count, input_count);
+  return lbp_call(lbp_own_context(package), nullptr, inputs, input_count, results);
+}
 
-    Instance& instance = package->loaded.instance();
-    auto made = std::make_unique<Results>();
-    Call call(package->loaded, package->threads, *made);
-    const Scratch<lb_value> given(&call, input_count), outputs(&call, counts.output_count);
-    for (int32_t n = 0; n < input_count; ++n) to_value(inputs[n], instance.signature.inputs[n], given[n]);
-    instance.signature.check(given);
+void lbp_reset(lbp_context* context) {
+  if (context) context->state.reset(), context->generator.reset();
+}
 
-    failure = LBP_FAILED;
-    made->described.reserve(counts.output_count);
-    instance.run(&call, given, outputs, [&] {
-      for (int32_t n = 0; n < counts.output_count; ++n) made->described.push_back(to_tensor(&call, outputs[n]));
-    });
-    made->count = counts.output_count, made->tensors = made->described.data();
-    *results = made.release();
-  });
+void lbp_cancel(lbp_context* context) {
+  if (context) context->state.cancel();
+}
+
+void lbp_free_context(lbp_context* context) {
+  if (context && context != &context->owner.own) delete context;
 }
 
 void lbp_free_results(lbp_results* results) { delete static_cast<Results*>(results); }

@@ -8,7 +8,7 @@
 namespace lb::package {
 
 constexpr char kMagic[] = "\x89LBP\r\n\x1a\n";
-constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kFormatVersion = 2;
 constexpr size_t kAlignment = 64;
 
 struct Header {
@@ -76,6 +76,7 @@ class Container {
     blobs_ = {file + start, size - start - kAlignment};  // Kernels may read into the file's last bytes.
   }
 
+  const Json& manifest() const { return manifest_; }
   const Json& operator[](const char* key) const { return manifest_[key]; }
 
   Blob blob(const Json& place) const {

@@ -1,36 +1,47 @@
-// Turns a checked file into an instance: chooses the code for this processor, and loads it.
+// Turns a checked file into methods: chooses the code for this processor, and loads it.
 #pragma once
 
-#include "package/instance.h"
 #include "package/libraries.h"
+#include "package/method.h"
 #include "package/processor.h"
 
 namespace lb::package {
 
 class Package {
  public:
-  // The file's memory holds the weights and the state, so it must last as long as this.
+  // The file's memory holds the weights, so it must last as long as this.
   explicit Package(const Container& file) {
     check_target(file);
-    Signature signature(file["signature"]);
-    std::vector<Weight> weights = read_weights(file["weights"], signature, file);
-    const Json& code = best_code(file["code"]);
-    level_ = code["level"].string();
+    std::vector<const Json*> described{&file.manifest()};
+    if (const Json* others = file.manifest().find("methods"))
+      for (const Json& other : others->items()) described.push_back(&other);
+    std::vector<Blob> code;
+    for (const Json* each : described) {
+      const Json *name = each->find("name"), &best = best_code((*each)["code"]);
+      names_.push_back(name ? name->string() : "forward");
+      methods_.push_back(std::make_unique<Method>(*each, file, state_));
+      code.push_back(file.blob(best["data"]));
+      level_ = best["level"].string();
+    }
 
     // Only from here on does any of the file run.
     for (const Json& library : file["libraries"].items())
       bundled_.push_back(open_bundled_library(library["name"].string().c_str(), file.blob(library["data"])));
-    code_ = open_library("latebind-program", file.blob(code["data"]));
-    const auto* program = static_cast<const lb_program*>(dlsym(code_.get(), "latebind_program"));
-    if (!program) fail(LB_RUNTIME_ERROR, "its code holds no program");
-    instance_.emplace(*program, std::move(signature), std::move(weights));
+    for (size_t n = 0; n < code.size(); ++n) {
+      code_.push_back(open_library("latebind-program", code[n]));
+      const auto* program = static_cast<const lb_program*>(dlsym(code_.back().get(), "latebind_program"));
+      if (!program) fail(LB_RUNTIME_ERROR, "its code holds no program");
+      methods_[n]->attach(*program);
+    }
   }
 
-  Instance& instance() { return *instance_; }
+  const std::vector<std::string>& names() const { return names_; }  // of the methods
+  Method& method(size_t index) { return *methods_[index]; }
+  const std::vector<InitialState>& initial_state() const { return state_; }
   const std::string& level() const { return level_; }
 
-  void* find_symbol(const char* name) {
-    if (void* own = instance_->find_symbol(name)) return own;
+  void* find_symbol(Context& context, const char* name) {
+    if (void* own = context.find_symbol(name)) return own;
     for (void* library : bundled_)
       if (void* address = dlsym(library, name)) return address;
     return nullptr;
@@ -54,8 +65,10 @@ class Package {
 
   std::string level_;
   std::vector<void*> bundled_;
-  Library code_;
-  std::optional<Instance> instance_;  // last, so that it is destroyed before its code is closed
+  std::vector<std::string> names_;
+  std::vector<InitialState> state_;
+  std::vector<Library> code_;
+  std::vector<std::unique_ptr<Method>> methods_;  // last, so that they are destroyed before their code is closed
 };
 
 }  // namespace lb::package

@@ -40,6 +40,17 @@ struct Output {
   std::vector<i64> sizes;  // -1 where it is known only at run time
 };
 
+inline lb_dtype read_dtype(const Json& json) {
+  for (int dtype = 0; dtype < LB_OPAQUE; ++dtype)
+    if (json["dtype"].string() == kDtypes[dtype].name) return lb_dtype(dtype);
+  malformed("dtype");
+}
+
+inline const std::vector<Json>& read_shape(const Json& json) {
+  if (json["shape"].items().size() > LB_MAX_RANK) malformed("shape");
+  return json["shape"].items();
+}
+
 class Signature {
  public:
   explicit Signature(const Json& json) : argument_count(json["argument_count"].index(INT32_MAX)) {
@@ -78,17 +89,6 @@ class Signature {
     i64 min, max;
     Place first{SIZE_MAX, 0};  // where a call's value of it is read
   };
-
-  static lb_dtype read_dtype(const Json& json) {
-    for (int dtype = 0; dtype < LB_OPAQUE; ++dtype)
-      if (json["dtype"].string() == kDtypes[dtype].name) return lb_dtype(dtype);
-    malformed("dtype");
-  }
-
-  static const std::vector<Json>& read_shape(const Json& json) {
-    if (json["shape"].items().size() > LB_MAX_RANK) malformed("shape");
-    return json["shape"].items();
-  }
 
   void read_input(const Json& json) {
     inputs.push_back({json["name"].string(), read_dtype(json), !json["value"].is_null(),

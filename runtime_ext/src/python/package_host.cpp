@@ -1,5 +1,5 @@
 // Runs a package on PyTorch tensors. Each package carries a build of this, so that loading needs no compiler.
-// Later releases therefore go on calling `latebind_open` as it is here.
+// Later releases therefore go on calling the two exported functions as they are here.
 #define Py_LIMITED_API 0x030B0000
 #include "python/torch_call.h"
 // Python.h must come first.
@@ -8,6 +8,7 @@
 
 namespace {
 
+using lb::package::Context;
 using lb::package::Input;
 using lb::package::Package;
 
@@ -33,15 +34,48 @@ struct Loaded {
   Package package;
 };
 
+struct OwnedContext {
+  Reference owner;  // holds the package
+  Package& package;
+  Context context{package.initial_state()};
+};
+
+struct BoundMethod {
+  Reference owner;  // holds the context
+  OwnedContext& owned;
+  lb::package::Method& method;
+};
+
+template <class T>
+T& held_by(PyObject* capsule) {
+  return *static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+template <class T>
+PyObject* capsule_for(T* made) {
+  std::unique_ptr<T> held(made);
+  Reference capsule(PyCapsule_New(made, nullptr, [](PyObject* capsule) { delete &held_by<T>(capsule); }));
+  held.release();
+  return capsule.release();
+}
+
 struct PackageCall : Call {
-  explicit PackageCall(Package& running) : package(running) {
+  explicit PackageCall(OwnedContext& running) : owned(running), cancellation(running.context) {
     fallback = nullptr;
     find_symbol = [](lb_host* host, const char* name) {
-      void* own = find_host_function(name);
-      return own ? own : static_cast<PackageCall*>(host)->package.find_symbol(name);
+      OwnedContext& owned = static_cast<PackageCall*>(host)->owned;
+      void* own = strcmp(name, "lb_poll") == 0 ? reinterpret_cast<void*>(poll) : find_host_function(name);
+      return own ? own : owned.package.find_symbol(owned.context, name);
     };
   }
-  Package& package;
+
+  static lb_status poll(lb_host* host) {
+    const lb_status status = static_cast<PackageCall*>(host)->cancellation.poll();
+    return status ? status : poll_signals(host);
+  }
+
+  OwnedContext& owned;
+  lb::package::Cancellation cancellation;
 };
 
 // Reads a tensor if it has the input's dtype, and memory that says all that there is to it. This is
@@ -104,40 +138,76 @@ PyObject* guarded(const Body& body) {
 
 PyObject* run(PyObject* capsule, PyObject* arguments) {
   return guarded([&] {
-    Package& package = static_cast<Loaded*>(PyCapsule_GetPointer(capsule, nullptr))->package;
-    const lb::package::Signature& signature = package.instance().signature;
+    BoundMethod& bound = held_by<BoundMethod>(capsule);
+    const lb::package::Signature& signature = bound.method.signature;
     const size_t count = signature.inputs.size();
     if (size_t(PyTuple_Size(arguments)) != count)
       return PyErr_Format(PyExc_TypeError, "expected %zu inputs, but got %zd", count,
                           PyTuple_Size(arguments));
 
-    PackageCall host(package);
+    PackageCall host(bound.owned);
     const lb::Scratch<lb_value> values(&host, count + signature.outputs.size());
     for (size_t n = 0; n < count; ++n)
       read_argument(host, PyTuple_GetItem(arguments, n), signature.inputs[n], values[n]);
     signature.check(values);
     {
       const WithoutGil unlocked(host);
-      package.instance().run(&host, values, values + count, [] {});
+      bound.method.run(bound.owned.context, &host, values, values + count, [] {});
     }
     return list_of(values + count, int(signature.outputs.size()));
   });
 }
 
-void unload(PyObject* capsule) { delete static_cast<Loaded*>(PyCapsule_GetPointer(capsule, nullptr)); }
+PyObject* reset(PyObject* capsule, PyObject*) {
+  Context& context = held_by<OwnedContext>(capsule).context;
+  PyThreadState* const thread = PyEval_SaveThread();  // The call that it waits for may need the GIL.
+  context.reset();
+  PyEval_RestoreThread(thread);
+  return Py_NewRef(Py_None);
+}
+
+PyObject* cancel(PyObject* capsule, PyObject*) {
+  held_by<OwnedContext>(capsule).context.cancel();
+  return Py_NewRef(Py_None);
+}
+
+PyObject* new_context(PyObject* capsule, PyObject*) {
+  static PyMethodDef running{"run", run, METH_VARARGS, nullptr}, resetting{"reset", reset, METH_NOARGS, nullptr},
+      cancelling{"cancel", cancel, METH_NOARGS, nullptr};
+  return guarded([&] {
+    Package& package = held_by<Loaded>(capsule).package;
+    const Reference context(capsule_for(new OwnedContext{Reference(Py_NewRef(capsule)), package}));
+    const Reference methods(PyList_New(0));
+    for (size_t n = 0; n < package.names().size(); ++n) {
+      const Reference bound(capsule_for(
+          new BoundMethod{Reference(Py_NewRef(context)), held_by<OwnedContext>(context), package.method(n)}));
+      if (PyList_Append(methods, Reference(PyCFunction_New(&running, bound)))) throw PythonError{};
+    }
+    return Py_BuildValue("ONN", static_cast<PyObject*>(methods), PyCFunction_New(&resetting, context),
+                         PyCFunction_New(&cancelling, context));
+  });
+}
 
 }  // namespace
 
-// `memory` owns the checked file. Returns a function from the signature's inputs to a list of its outputs,
-// and the CPU level of the code that it runs.
+// `memory` owns the checked file. Returns a function that makes a context, and the CPU level of the code.
+// A context is a list of methods, then `reset` and `cancel`. A method takes its inputs, and lists its outputs.
+extern "C" __attribute__((visibility("default"))) PyObject* latebind_open_contexts(PyObject* memory, char* file,
+                                                                                   size_t size, PyObject* helpers) {
+  return guarded([&] {
+    if (!torch.resolve) configure(helpers);
+    const Reference capsule(capsule_for(new Loaded{Reference(Py_NewRef(memory)), Package({file, size})}));
+    static PyMethodDef method{"new_context", new_context, METH_NOARGS, nullptr};
+    return Py_BuildValue("Ns", PyCFunction_New(&method, capsule), held_by<Loaded>(capsule).package.level().c_str());
+  });
+}
+
+// What the first release calls. It gives the first method of one context, and the level.
 extern "C" __attribute__((visibility("default"))) PyObject* latebind_open(PyObject* memory, char* file,
                                                                           size_t size, PyObject* helpers) {
   return guarded([&] {
-    if (!torch.resolve) configure(helpers);
-    std::unique_ptr<Loaded> loaded(new Loaded{Reference(Py_NewRef(memory)), Package({file, size})});
-    const Reference capsule(PyCapsule_New(loaded.get(), nullptr, unload));
-    const char* level = loaded.release()->package.level().c_str();
-    static PyMethodDef method{"run", run, METH_VARARGS, "Runs the package on the inputs of its signature."};
-    return Py_BuildValue("Ns", PyCFunction_New(&method, capsule), level);
+    const Reference opened(latebind_open_contexts(memory, file, size, helpers));
+    const Reference context(PyObject_CallNoArgs(PyTuple_GetItem(opened, 0)));
+    return PyTuple_Pack(2, PyList_GetItem(PyTuple_GetItem(context, 0), 0), PyTuple_GetItem(opened, 1));
   });
 }
