@@ -85,6 +85,13 @@ def two_selections(x: Tensor) -> tuple[Tensor, Tensor]:
     return x[x > 0].sort().values, x[x < 0].sort().values
 
 
+def running_totals(x: Tensor) -> Tensor:
+    totals = [x.new_zeros(x.shape[1])]
+    for row in x:
+        totals.append(totals[-1] + row)
+    return torch.stack(totals)
+
+
 def scaled_from_cpu() -> GraphModule:
     with FakeTensorMode(shape_env=ShapeEnv()):
         arguments = torch.empty(1000, device="cuda:0"), torch.ones(())
@@ -104,6 +111,8 @@ EXAMPLES: dict[str, tuple[str, Workload]] = {
     "scaled_by_count": ("keep_scalars_in_kernels", _small(lambda: scaled_by_count, 100_000)),
     "rare_and_costly": ("short_circuit_filters", _small(lambda: rare_and_costly, 500_000)),
     "pairwise_distances": ("pack_operands", _small(lambda: pairwise_distances, 1000, 4)),
+    "running_totals": ("grow_in_place", _small(lambda: running_totals, 1000, 64)),
+    "running_totals_read": ("read_grown_buffers", _small(lambda: running_totals, 1000, 64)),
     "two_selections": ("hoist_sizes", _small(lambda: two_selections, 1000)),
 }
 # These have tensors on a GPU, so they are only counted.

@@ -42,9 +42,18 @@ def two_counts(x):
     return x[x > 0].cumsum(0), x[x < 0].cumsum(0)
 
 
+def running_totals(x):
+    totals = [torch.zeros(4)]
+    for row in x:
+        totals.append(totals[-1] + row)
+    return torch.stack(totals).sum(0)
+
+
 # For each pass: a function of a matrix, and a pattern that the final IR has only if that pass has run.
 EFFECTS = {
     "use_int8_kernels": (Quantised(), r"int8_linear"),
+    "grow_in_place": (running_totals, r"extend"),
+    "read_grown_buffers": (running_totals, r"\A(?!.*f32\[u\d+, 4\] = map)"),
     # The unused indices would be a second reader of `exp`.
     "remove_dead_code": (lambda x: x.exp().cummax(0).values, r"scan[^\n]*exp"),
     "inline_maps": (lambda x: x.sin().cumsum(0), r"scan[^\n]*sin"),
@@ -66,7 +75,7 @@ EFFECTS = {
 }
 
 
-ONLY_CPU = {"use_int8_kernels", "fold_epilogues", "pack_operands"}
+ONLY_CPU = {"use_int8_kernels", "grow_in_place", "read_grown_buffers", "fold_epilogues", "pack_operands"}
 ONLY_DEVICE = {"resolve_conflicts", "hoist_sizes"}
 CASES = [
     *(("cpu", name) for name in EFFECTS if name not in ONLY_DEVICE),

@@ -147,6 +147,10 @@ class _HostWriter(CppWriter):
                 self.bind(window.value, "tensor", self.slot(window.storage), *self.layout(window))
             case host.NewScratch(storage, shape):
                 self.bind(storage.first, "scratch", self.slot(storage), syntax.braced(map(self.term, shape)))
+            case host.Extend(storage, base, old_shape, shape):
+                shapes = (syntax.braced(map(self.term, each)) for each in (old_shape, shape))
+                dtype = [syntax.dtype_code(storage.first.dtype)] if storage.escapes else []
+                self.bind(storage.first, "extend", self.slot(storage), self.slot(base), *shapes, *dtype)
             case host.Release(storage):
                 self.line(f"memory.free({self.slot(storage)});  // {self.pointer(storage.first)}")
             case host.PointInto(value, storage):

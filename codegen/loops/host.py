@@ -72,6 +72,16 @@ class NewTensor(Statement):
 
 
 @dataclass(eq=False)
+class Extend(Statement):
+    """Memory that starts with the elements of `base`, and is its memory if that has room."""
+
+    storage: Storage
+    base: Storage
+    old_shape: list[Term]
+    shape: list[Term]
+
+
+@dataclass(eq=False)
 class NewScratch(Statement):
     storage: Storage
     shape: list[Term]

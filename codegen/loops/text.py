@@ -283,6 +283,8 @@ class _HostText(_KernelText):
                 return f"{self.item(value)}: tensor {_type(value.dtype)}[{self.items(value.shape)}]"
             case host.NewScratch(storage, shape):
                 return f"{self.item(storage)}: scratch {_type(storage.first.dtype)}[{self.items(shape)}]"
+            case host.Extend(storage, base, _, shape):
+                return f"{self.item(storage)}: extend {self.item(base)} to [{self.items(shape)}]"
             case host.Release(storage):
                 return f"free {self.item(storage)}"
             case host.PointInto(value, storage):

@@ -12,6 +12,7 @@ from latebind.lowering.passes.devices import move_to_readers
 from latebind.lowering.passes.empty_loops import guard_hoisted_loads
 from latebind.lowering.passes.epilogues import fold_epilogues
 from latebind.lowering.passes.filters import fuse_filters, short_circuit_filters
+from latebind.lowering.passes.growing import grow_in_place, read_grown_buffers
 from latebind.lowering.passes.hoisting import hoist_sizes
 from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
@@ -79,7 +80,9 @@ def steps_for(target: Target) -> list[Step]:
 def _cpu_steps(target: Target) -> list[Step]:
     return [
         Pass(use_int8_kernels),
+        Pass(grow_in_place),
         *_fusion(mask_scatters=False),
+        Pass(read_grown_buffers),
         Pass(choose_layouts, required=True),
         Pass(fold_epilogues),
         Pass(pack_operands),

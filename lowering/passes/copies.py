@@ -18,7 +18,7 @@ from latebind.lowering.tensor_ir.values import Value, dense_order, dense_strides
 
 class _Need(enum.Enum):
     READ = enum.auto()
-    OVERWRITE = enum.auto()  # by a scatter or a loop
+    OVERWRITE = enum.auto()  # by a scatter, an `Extend` or a loop
     KEEP = enum.auto()  # the block hands it on, as memory that nothing else shares
     STORE = enum.auto()  # it is read while inputs are being overwritten
 

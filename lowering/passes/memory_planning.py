@@ -134,6 +134,7 @@ def _schedule(block: ir.Block, owns_params: bool) -> None:
     handed_on = set(
         _storages([*block.yielded, *(x for op in block.ops if isinstance(op, ir.Loop) for x in op.initial)])
     )
+    extended = set(_storages(op.base for op in block.ops if isinstance(op, ir.Extend)))
     live = _storages(block.params) if owns_params else []
     reusable: set[Storage] = set()
     dead: list[Storage] = []
@@ -143,19 +144,20 @@ def _schedule(block: ir.Block, owns_params: bool) -> None:
         allocations: list[ir.Op] = []
         for value in needed:
             storage = storage_of(value)
-            plain = not (storage.escapes or storage in handed_on or op.blocks or isinstance(op, ir.Filter))
+            is_taken = storage in handed_on or storage in extended
+            plain = not (storage.escapes or is_taken or _brings_memory(op))
             spare = next((s for s in dead if plain and s in reusable and _fits(value, s)), None)
             if spare is not None:
                 dead.remove(spare)
                 last_use[spare] = last_use[storage]
                 for member in members[storage]:
                     member.storage = spare
-            elif not (op.blocks or isinstance(op, ir.Filter | ir.Fallback)):  # These bring their own memory.
+            elif not _brings_memory(op):
                 allocations.append(ir.Allocate([], storage, location=op.location))
             live.append(spare or storage)
             if plain:
                 reusable.add(storage)
-        if allocations or op.blocks or isinstance(op, ir.Filter | ir.Fallback | ir.Yield):
+        if allocations or _brings_memory(op) or isinstance(op, ir.Yield):
             ops += [ir.Free([], storage) for storage in dead]
             dead = []
         ops += [*allocations, op]
@@ -163,6 +165,10 @@ def _schedule(block: ir.Block, owns_params: bool) -> None:
         live = [storage for storage in live if storage not in ended]
         dead += [storage for storage in ended if storage not in handed_on]
     block.ops = ops
+
+
+def _brings_memory(op: ir.Op) -> bool:
+    return bool(op.blocks) or isinstance(op, ir.Filter | ir.Fallback | ir.Extend)
 
 
 def _fits(value: Value, storage: Storage) -> bool:

@@ -114,6 +114,12 @@ class _Machine:
                 self.adopt([op.result], [rows])
             case ir.Empty():
                 self.define(op.result, None)
+            case ir.Extend():
+                extended, base = self.garbage(op.result), self.tensors[op.base]
+                extended[tuple(map(slice, base.shape))] = base
+                self.adopt(op.results, [extended])
+                if op.base.storage is not None:
+                    _spoil(base)
             case ir.View():
                 self.tensors[op.result] = self.window(self.tensors[op.source], op.result, op.start)
             case ir.Call():

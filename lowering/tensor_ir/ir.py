@@ -167,6 +167,17 @@ class Empty(Op):
 
 
 @dataclass(eq=False)
+class Extend(Op):
+    """`base`, followed by more elements that are all written later. It grows in its outermost dimension.
+
+    Nothing else reads `base`, so the result takes its memory if that has room, and leaves room if it has not.
+    """
+
+    base: Value
+    operand_fields = ("base",)
+
+
+@dataclass(eq=False)
 class View(Op):
     """The memory of `source` from element `start` on, seen with the result's strides."""
 

@@ -10,7 +10,7 @@ import torch
 from latebind.lowering.library import ROUTINES
 from latebind.lowering.tensor_ir import dtypes, ir
 from latebind.lowering.tensor_ir.expr import Expr, Guard, Load, Reduce, Require, vars_of, walk
-from latebind.lowering.tensor_ir.values import Value
+from latebind.lowering.tensor_ir.values import Value, dense_strides, same_strides
 
 
 class InvalidProgram(AssertionError):
@@ -93,6 +93,15 @@ def _verify_kind(op: ir.Op) -> None:
             _require(
                 op.update.dtype == dtypes.computed(op.base.dtype), op, "has an update of the wrong dtype"
             )
+        case ir.Extend(base=base):
+            grown = [dim for dim in range(base.rank) if base.shape[dim] != op.result.shape[dim]]
+            _require(len(grown) == 1, op, "does not grow in one dimension")
+            for value in (base, op.result):
+                order = [*grown, *(dim for dim in range(base.rank) if dim not in grown)]
+                is_laid_out = same_strides(
+                    value.shape, value.strides or (), dense_strides(value.shape, order)
+                )
+                _require(is_laid_out, op, "grows in a dimension that is not the outermost")
         case ir.Filter(predicate=test) | ir.Check(condition=test):
             _require(test.dtype == torch.bool, op, "has a condition that is not a bool")
         case ir.Call():

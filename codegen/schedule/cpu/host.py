@@ -47,6 +47,7 @@ class _CpuHost(HostScheduler):
             for value in (*op.results, *block.params)
             if isinstance(value, Value)
         }
+        self.reshaped |= {storage_of(op.result) for op in self.ops if isinstance(op, ir.Extend)}
 
     def _unlisted_filters(self) -> dict[ir.Op, Value]:
         """The kernels that get a filter's rows a run at a time. If one of its readers does, all do."""

@@ -71,6 +71,7 @@ class Memory {
     void* data;
     void* owner;  // null for scratch
     bool borrowed;
+    i64 capacity;  // in bytes, if the program allocated it
   };
 
   Memory(lb_host* host, Slot* slots, int count) : host_(host), slots_(slots), count_(count) {}
@@ -85,13 +86,13 @@ class Memory {
 
   template <class T>
   T* borrow(int slot, const lb_value& input) {
-    slots_[slot] = {input.data, input.owner, true};
+    slots_[slot] = {input.data, input.owner, true, 0};
     return at<T>(slot);
   }
 
   template <class T>
   T* adopt(int slot, const lb_value& tensor) {
-    slots_[slot] = {tensor.data, tensor.owner, false};
+    slots_[slot] = {tensor.data, tensor.owner, false, 0};
     return at<T>(slot);
   }
 
@@ -102,6 +103,21 @@ class Memory {
   template <class T>
   T* tensor(int slot, lb_dtype dtype, Sizes sizes, Sizes strides) {
     return static_cast<T*>(allocate_tensor(slot, dtype, sizeof(T), sizes, strides));
+  }
+
+  // A block that starts with the elements of slot `from`, which it may take. Its room doubles when it runs out.
+  // `dtype` is given if the host has to see it as a tensor.
+  template <class T>
+  T* extend(int slot, int from, Sizes old_sizes, Sizes sizes, int dtype = -1) {
+    const i64 bytes = bytes_for(sizeof(T), sizes);
+    if (bytes && bytes <= slots_[from].capacity && (dtype < 0 || slots_[from].owner)) {
+      slots_[slot] = take(from);
+      return at<T>(slot);
+    }
+    const i64 room = bytes_for(2, {bytes}) / i64(sizeof(T));
+    T* const data = dtype < 0 ? scratch<T>(slot, {room}) : tensor<T>(slot, lb_dtype(dtype), {room}, {1});
+    if (const i64 kept = bytes_for(sizeof(T), old_sizes)) memcpy(data, slots_[from].data, kept);
+    return data;
   }
 
   __attribute__((noinline)) void free(int slot) {
@@ -157,7 +173,7 @@ class Memory {
     const i64 bytes = bytes_for(item_size, sizes);
     void* data = host_->allocate_scratch(host_, bytes);
     if (!data) fail(LB_OUT_OF_MEMORY, "cannot allocate %lld bytes", (long long)bytes);
-    slots_[slot] = {data, nullptr, false};
+    slots_[slot] = {data, nullptr, false, bytes};
     return data;
   }
 
@@ -168,7 +184,8 @@ class Memory {
     set_layout(value, dtype, sizes, strides);
     if (const lb_status status = host_->allocate_tensor(host_, &value))
       fail(status, "cannot allocate %lld bytes", (long long)bytes);
-    return adopt<void>(slot, value);
+    slots_[slot] = {value.data, value.owner, false, bytes};
+    return value.data;
   }
 
   lb_host* host_;
