@@ -56,6 +56,15 @@ class Int8Linear(nn.Module):
         return x @ ops.dequantize_per_tensor(self.weight, 0.001, 0, *limits).T
 
 
+class Int8Weights(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(torch.randint(-128, 128, (2048, 2048), dtype=torch.int8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weight.T.float()
+
+
 def unused_indices(x: Tensor) -> Tensor:
     return x.exp().cummax(0).values
 
@@ -105,6 +114,7 @@ def _small(model: Callable[[], Any], rows: int, *shape: int) -> Workload:
 # For a pass that the workloads give little to do: a program of the kind that it exists for.
 EXAMPLES: dict[str, tuple[str, Workload]] = {
     "int8_linear": ("use_int8_kernels", _small(Int8Linear, 64, 512)),
+    "int8_weights": ("widen_in_registers", _small(Int8Weights, 2, 2048)),
     "unused_indices": ("remove_dead_code", _small(lambda: unused_indices, 2000, 512)),
     "two_results": ("merge_maps", _small(lambda: two_results, 1_000_000)),
     "positive_sum": ("fuse_filters", _small(lambda: positive_sum, 500_000)),

@@ -33,6 +33,15 @@ class Quantised(torch.nn.Module):
         return self.layer(rounded(x, 0.03, 2))
 
 
+class Narrow(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Buffer(torch.randint(-128, 128, (8, 4), dtype=torch.int8))
+
+    def forward(self, x):
+        return F.linear(x, self.weight * 0.01)
+
+
 def scaled_by_first(x):
     kept = x[x > 0].cumsum(0)
     return (kept[:1] * kept).sum()
@@ -52,6 +61,7 @@ def running_totals(x):
 # For each pass: a function of a matrix, and a pattern that the final IR has only if that pass has run.
 EFFECTS = {
     "use_int8_kernels": (Quantised(), r"int8_linear"),
+    "widen_in_registers": (Narrow(), r"if s0 <= 4.*else.*matmul"),
     "grow_in_place": (running_totals, r"extend"),
     "read_grown_buffers": (running_totals, r"\A(?!.*f32\[u\d+, 4\] = map)"),
     # The unused indices would be a second reader of `exp`.
@@ -75,7 +85,14 @@ EFFECTS = {
 }
 
 
-ONLY_CPU = {"use_int8_kernels", "grow_in_place", "read_grown_buffers", "fold_epilogues", "pack_operands"}
+ONLY_CPU = {
+    "use_int8_kernels",
+    "widen_in_registers",
+    "grow_in_place",
+    "read_grown_buffers",
+    "fold_epilogues",
+    "pack_operands",
+}
 ONLY_DEVICE = {"resolve_conflicts", "hoist_sizes"}
 CASES = [
     *(("cpu", name) for name in EFFECTS if name not in ONLY_DEVICE),

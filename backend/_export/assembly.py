@@ -19,6 +19,7 @@ from latebind._export.inputs import Inputs
 from latebind._export.state.ownership import owner_of
 from latebind._torch_private.fake_tensors import symbols_in, value_range
 from latebind._torch_private.programs import TreeSpec, new_program, rename
+from latebind._torch_private.tensor_kinds import wrapped_tensors
 from latebind._tracer.pruning import prune
 
 _MARK = {"latebind": 1}
@@ -51,10 +52,18 @@ def held_tensors(model: Any) -> list[Held]:
     if not isinstance(model := owner_of(model), torch.nn.Module):
         return []
     saved = model.state_dict(keep_vars=True)
-    return [
+    own = [
         *(Held(name, InputKind.PARAMETER, tensor) for name, tensor in model.named_parameters()),
         *(Held(name, InputKind.BUFFER, tensor, name in saved) for name, tensor in model.named_buffers()),
     ]
+    return [part for each in own for part in _unwrapped(each)]
+
+
+def _unwrapped(held: Held) -> list[Held]:
+    """A quantised weight is held as its integers, its scales and so on."""
+    parts = wrapped_tensors(held.tensor).items()
+    inner = (Held(f"{held.name}.{name}", InputKind.BUFFER, part, held.persistent) for name, part in parts)
+    return [each for part in inner for each in _unwrapped(part)] or [held]
 
 
 def assemble(

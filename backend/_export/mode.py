@@ -22,6 +22,7 @@ from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind._torch_private.jagged import is_jagged
 from latebind._torch_private.region_operator import is_region_operator
 from latebind._torch_private.symbols import UndecidedGuard, require, tree_leaves, tree_map
+from latebind._torch_private.tensor_kinds import wrapper_to_ask
 from latebind._tracer.interruptions import Refusal, current_location
 
 Function = Callable[..., Any]
@@ -70,6 +71,8 @@ class ExportMode(TorchFunctionMode):
         if kwargs.get("generator") is torch.default_generator:
             kwargs["generator"] = None
         with self:
+            if kind := wrapper_to_ask(kinds):
+                return kind.__torch_function__(func, kinds, args, kwargs)  # so that its calls get their forms
             if (result := self._trace_ourselves(func, args, kwargs)) is not NotImplemented:
                 return result
         resolved = set()

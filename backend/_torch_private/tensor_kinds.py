@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+    is_traceable_wrapper_subclass_type,
+)
 
 # Inside it, a subclass's own `__torch_function__` is not called.
 without_overrides = torch._C.DisableTorchFunction
@@ -59,6 +64,25 @@ def storage_key(tensor: torch.Tensor) -> int:
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Whether it is one of the tensors of zeros, with no memory, that autograd makes."""
     return tensor._is_zerotensor()
+
+
+def is_wrapper_class(kind: type) -> bool:
+    """Whether it is a subclass, as of a quantised weight, whose operators work on tensors that it holds."""
+    return is_traceable_wrapper_subclass_type(kind) and not issubclass(kind, NestedTensor)
+
+
+def wrapper_to_ask(kinds: Iterable[type]) -> Any:
+    """The first such class of a call's arguments, unless it has just passed the call on to PyTorch."""
+    kind = next(filter(is_wrapper_class, kinds), None)
+    return kind if kind and torch._C._is_torch_function_enabled() else None
+
+
+def wrapped_tensors(value: Any) -> dict[str, torch.Tensor]:
+    """Those tensors, by attribute. Empty for any other value."""
+    if not is_wrapper_class(type(value)):
+        return {}
+    with without_overrides():
+        return {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
 
 
 def inner_tensors(value: object) -> Iterator[torch.Tensor]:

@@ -16,6 +16,7 @@ from latebind._torch_private.fake_tensors import SYMBOLIC, FakeEnv, FakeTensor, 
 from latebind._torch_private.jagged import Jagged, is_jagged, stored_values
 from latebind._torch_private.schemas import OpOverload
 from latebind._torch_private.symbols import known, tree_leaves, tree_map
+from latebind._torch_private.tensor_kinds import is_wrapper_class, wrapped_tensors
 from latebind._tracer.admission import objection
 from latebind._tracer.graphs import CallCheck, Graphs, Region
 from latebind._tracer.interface import Memory
@@ -77,6 +78,8 @@ class Recorder(TorchDispatchMode):
         if not isinstance(tensor, Tensor) or isinstance(tensor, FakeTensor) or is_jagged(tensor):
             return tensor
         if id(tensor) not in self._fakes:
+            if is_wrapper_class(type(tensor)):  # Its operators are traced, and meet the tensors inside.
+                return tensor
             with self.fake_env.unrecorded():
                 if (found := objection(tensor)) is not None:
                     what = f"a model whose `{name}` is {found[0]}" if name else found[0]
@@ -134,6 +137,9 @@ class Recorder(TorchDispatchMode):
     def view_of(self, tensor: Tensor) -> View:
         fake = self.fake(tensor)
         if id(fake) not in self._views:
+            if is_wrapper_class(type(fake)):
+                problem = f"cannot export this use of a {type(fake).__name__}, a tensor subclass."
+                raise Refusal(problem, "It can be a weight, but not a result, state or a choice of data.")
             raise Refusal(
                 "cannot export a tensor that was made outside PyTorch's operators, or by an earlier trace.",
                 "Build it with PyTorch's operators inside the call, or register it as a buffer.",
@@ -151,6 +157,8 @@ class Recorder(TorchDispatchMode):
         """Whether a tensor or a number exists in the current region."""
         if is_jagged(value):
             return all(map(self.is_in_scope, (stored_values(value), Jagged.of(value).offsets)))
+        if inner := wrapped_tensors(value):
+            return all(map(self.is_in_scope, inner.values()))
         if isinstance(value, Tensor):
             return self.view_of(value).region.is_open
         return not isinstance(value, SYMBOLIC) or self.graphs.knows(formula(value))
@@ -159,7 +167,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(map(is_jagged, tree_leaves((args, kwargs)))):
+        if any(is_jagged(x) or is_wrapper_class(type(x)) for x in tree_leaves((args, kwargs))):
             return NotImplemented  # It comes back as calls on the dense parts.
         if op.namespace == "prim" or op.namespace == "profiler":
             return op(*args, **kwargs)

@@ -126,7 +126,7 @@ class HostScheduler(abc.ABC):
             case ir.Free(storage=storage):
                 self.release(storage)
             case ir.Extend(base=base):
-                shapes = ([*map(Extent, value.shape)] for value in (base, op.result))
+                shapes: list[list[Term]] = [[*map(Extent, value.shape)] for value in (base, op.result)]
                 self.body.append(host.Extend(storage_of(op.result), storage_of(base), *shapes))
             case ir.Filter():
                 self.filter(op)

@@ -18,6 +18,7 @@ from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
 from latebind.lowering.passes.memory_planning import plan_memory
 from latebind.lowering.passes.merging import merge_maps
+from latebind.lowering.passes.narrow_weights import widen_in_registers
 from latebind.lowering.passes.packing import pack_operands
 from latebind.lowering.passes.quantised import use_int8_kernels
 from latebind.lowering.passes.reductions import shape_reductions
@@ -80,6 +81,7 @@ def steps_for(target: Target) -> list[Step]:
 def _cpu_steps(target: Target) -> list[Step]:
     return [
         Pass(use_int8_kernels),
+        Pass(widen_in_registers),
         Pass(grow_in_place),
         *_fusion(mask_scatters=False),
         Pass(read_grown_buffers),

@@ -63,6 +63,11 @@ def product(b: Builder, left: Value, right: Value) -> Value:
     return converted(b, product_with_bias(b, left, right), b.dtype)
 
 
+@lowers("_int_mm")
+def integer_product(b: Builder, left: Value, right: Value) -> Value:
+    return product_with_bias(b, converted(b, left, b.dtype), converted(b, right, b.dtype))
+
+
 @lowers("addmm baddbmm addmv")
 def product_plus(b: Builder, x: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
     if beta == 1 and alpha == 1 and right.rank > 1 and x.shape == right.shape[-1:]:

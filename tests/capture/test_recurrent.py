@@ -1,5 +1,6 @@
 """Recurrent layers serve every length from one graph."""
 
+import export.harness
 import pytest
 import torch
 from capture.harness import Compiled, check, keeping
@@ -53,3 +54,18 @@ def test_bad_lengths_raise(lengths):
     compiled.agrees(torch.randn(5, 2, 3), torch.tensor([4, 2]))
     with pytest.raises(RuntimeError, match=r"[Ll]ength"):
         compiled.call(torch.randn(5, 2, 3), torch.tensor(lengths))
+
+
+@pytest.mark.parametrize(
+    "make", [nn.LSTMCell, nn.GRUCell, nn.RNNCell, lambda *sizes: nn.RNNCell(*sizes, False, "relu")]
+)
+def test_a_cell_runs_natively_on_selected_rows(make):
+    cell = make(3, 4)
+
+    def step(x, state, keep):
+        state = state[keep]
+        return cell(x[keep], (state, -state) if isinstance(cell, nn.LSTMCell) else state)
+
+    calls = [(torch.randn(6, 3), torch.randn(6, 4), keeping(kept, 6)) for kept in (4, 0, 1)]
+    check(step, calls, grad=True, weights=list(cell.parameters()))
+    export.harness.check(step, calls)  # It fails on a fallback.

@@ -147,3 +147,43 @@ def _register(function: Function, cell: str) -> None:
 
 for _function, _cell in _CELLS.items():
     _register(_function, _cell)
+
+
+def _gates(
+    x: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any
+) -> tuple[Tensor, Tensor]:
+    torch._check(x.shape[0] == hidden.shape[0], lambda: "Input batch size doesn't match hidden batch size")
+    return F.linear(x, w_ih, b_ih), F.linear(hidden, w_hh, b_hh)
+
+
+@form(torch.lstm_cell)
+def lstm_cell(
+    input: Tensor, hx: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, Tensor]:
+    """PyTorch's cells compare the batch sizes in C++, which needs their values."""
+    torch._check(input.shape[0] == hx[1].shape[0], lambda: "Input batch size doesn't match hidden batch size")
+    admit, keep, candidate, emit = torch.add(*_gates(input, hx[0], w_ih, w_hh, b_ih, b_hh)).chunk(4, 1)
+    memory = keep.sigmoid() * hx[1] + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * memory.tanh(), memory
+
+
+@form(torch.gru_cell)
+def gru_cell(
+    input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Tensor:
+    given, held = (gates.chunk(3, 1) for gates in _gates(input, hx, w_ih, w_hh, b_ih, b_hh))
+    reset, update = ((given[n] + held[n]).sigmoid() for n in range(2))
+    candidate = (given[2] + reset * held[2]).tanh()
+    return (hx - candidate) * update + candidate
+
+
+def _register_plain_cell(function: Function, activation: Function) -> None:
+    @form(function)
+    def cell(
+        input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+    ) -> Tensor:
+        return activation(torch.add(*_gates(input, hx, w_ih, w_hh, b_ih, b_hh)))
+
+
+_register_plain_cell(torch.rnn_tanh_cell, torch.tanh)
+_register_plain_cell(torch.rnn_relu_cell, torch.relu)
