@@ -6,8 +6,10 @@ the work, since each step of a decoder is bound by how many bytes it reads.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from latebind.lowering.analysis import placement
-from latebind.lowering.frontend.builder import Builder
+from latebind.lowering.frontend.builder import Builder, Indices
 from latebind.lowering.tensor_ir import ir, positions, scalar, sizes
 from latebind.lowering.tensor_ir.expr import Expr, Load, Reduce, Var, can_fail, indices_of, loads, walk
 from latebind.lowering.tensor_ir.values import Value
@@ -16,6 +18,7 @@ from latebind.lowering.tensor_ir.values import Value
 _MOST_ROWS = 4
 # Enough to subtract a zero point and apply a scale.
 _MOST_COST = 24
+_STREAMS = 4
 
 
 def widen_in_registers(program: ir.Program) -> None:
@@ -35,23 +38,45 @@ def _replacement(op: ir.Op, maps: dict[Value, ir.Map]) -> list[ir.Op] | None:
     b = Builder()
     b.location = op.location
 
-    def element(i: tuple[Expr, ...]) -> Expr:
+    def element(i: Indices) -> Expr:
         def term(k: Expr) -> Expr:
             return left[i[0], i[1], k] * scalar.element(weight, right.shape, (i[0], k, i[2]))
 
         dot = scalar.reduce("add", left.shape[2], term)
         return dot if bias is None else dot + bias[i[2]]
 
-    if sizes.at_most(rows, sizes.size(_MOST_ROWS)):
-        return [ir.Map([op.result], [element(indices_of(op.result.shape))], location=op.location)]
     shape, dtype = op.result.shape, op.result.dtype
+    if sizes.at_most(rows, sizes.size(_MOST_ROWS)):
+        product = _in_streams(b, op.result, element)
+        return [*b.block.ops, ir.Map([op.result], [product[indices_of(shape)]], location=op.location)]
     with b.region() as few:
-        b.add(ir.Yield([], [b.copy(b.map(shape, dtype, element))]))
+        b.add(ir.Yield([], [b.copy(_in_streams(b, op.result, element))]))
     with b.region() as many:
         floats = b.map(right.shape, dtype, lambda _: weight)
         (product,) = b.call("matmul", [b.value(shape, dtype)], **op.arguments | {"right": floats})
         b.add(ir.Yield([], [b.copy(product)]))
     return [ir.If([op.result], scalar.lift(rows) <= _MOST_ROWS, few, many, location=op.location)]
+
+
+def _in_streams(b: Builder, like: Value, element: Callable[[Indices], Expr]) -> Value:
+    """Computes several parts of the columns side by side. One sum would wait on itself, and on memory."""
+    columns = sizes.static(like.shape[2])
+    if not columns or columns % _STREAMS:
+        return b.map(like.shape, like.dtype, element)
+    length = columns // _STREAMS
+    shape = (*like.shape[:2], sizes.size(length))
+    *rows, column = indices_of(shape)
+    parts = [Value(like.dtype, shape) for _ in range(_STREAMS)]
+    bodies = [element((*rows, column + n * length)) for n in range(_STREAMS)]
+    b.add(ir.Map([*parts], bodies))
+
+    def joined(i: Indices) -> Expr:
+        *choices, chosen = (part[i[0], i[1], i[2] - n * length] for n, part in enumerate(parts))
+        for n in reversed(range(len(choices))):
+            chosen = scalar.guard(i[2] < (n + 1) * length, choices[n], chosen)
+        return chosen
+
+    return b.copy(b.map(like.shape, like.dtype, joined))
 
 
 def _widened(right: Value, maps: dict[Value, ir.Map]) -> Expr | None:
