@@ -19,7 +19,7 @@ from latebind import _progress
 from latebind._dump import Dump
 from latebind._export.flatten import FlatProgram, State, flatten_program
 from latebind._export.state.ownership import ownership_of
-from latebind._package import container, cpu_code, interface, machines, methods, undo
+from latebind._package import container, cpu_code, interface, machines, methods, packing, undo
 from latebind._package.convention import Convention
 from latebind._pipeline import plan
 from latebind.lowering.errors import CompileError, SetupError
@@ -56,10 +56,12 @@ def package(
             _check_for_cuda(flats.values())
         if len(flats) > 1:
             flats = methods.joined(flats, {name: ownership_of(each) for name, each in programs.items()})
-        built = [
-            _build(programs[name], flat, builder, target, blobs) | ({"name": name} if has_names else {})
-            for name, flat in flats.items()
-        ]
+        compiled = {
+            name: _build(programs[name], flat, builder, target, blobs) for name, flat in flats.items()
+        }
+        if target != "cuda":
+            packing.count_packings(list(compiled.values()))
+    built = [each | ({"name": name} if has_names else {}) for name, (each, _) in compiled.items()]
     manifest, *others = built
     if others:
         manifest["methods"] = [{member: each[member] for member in _OF_EACH_METHOD} for each in others]
@@ -70,13 +72,12 @@ def package(
 
 def _build(
     program: ExportedProgram, flat: FlatProgram, builder: _Builder, target: str, blobs: container.Blobs
-) -> container.Json:
+) -> tuple[container.Json, ir.Program]:
     dump = Dump(flat.graph)
     lowered = plan(flat.graph, flat.constant_inputs, builder.target_of(flat), dump.stage)
     spared = () if target == "cuda" else undo.protect_state(flat, lowered, host_may_fail=False)
-    return describe(program, flat, lowered, target, blobs, spared) | builder.add_code(
-        flat, lowered, blobs, dump
-    )
+    described = describe(program, flat, lowered, target, blobs, spared)
+    return described | builder.add_code(flat, lowered, blobs, dump), lowered
 
 
 def _check_for_cuda(flats: Collection[FlatProgram]) -> None:

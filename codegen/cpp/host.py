@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,7 @@ def print_module(module: host.Module) -> CppProgram:
     ]
     functions, arity = list(writer.functions.values()), (len(writer.input_needs), writer.outputs)
     headers = tuple(f"latebind/{header}" for header in sorted(writer.headers))
-    source, parts = source_file(headers, functions, writer.weight_caches, lines, arity)
+    source, parts = source_file(headers, functions, len(writer.weight_caches), lines, arity)
     needs = Needs(headers, parts, writer.float64_routines)
     return CppProgram(source, module, writer.launched, writer.input_needs, needs)
 
@@ -63,7 +63,8 @@ class _HostWriter(CppWriter):
         self.slots: dict[Storage, int] = {}
         self.functions: dict[KernelText, KernelFunction] = {}
         self.launched: dict[host.Launch, str] = {}
-        self.weight_caches, self.input_needs, self.outputs = 0, "", 0
+        self.weight_caches: dict[Hashable, int] = {}
+        self.input_needs, self.outputs = "", 0
         self.float64_routines = False
         self._routine_numbers: dict[Expr, Term] = {}
 
@@ -90,9 +91,11 @@ class _HostWriter(CppWriter):
         self.float64_routines |= value.dtype == torch.float64
         return f"{function}<{syntax.element_type(value.dtype)}>"
 
-    def weight_cache(self, frozen: bool) -> str:
-        self.weight_caches += frozen
-        return f"&instance.weights[{self.weight_caches - 1}]" if frozen else "nullptr"
+    def weight_cache(self, frozen: bool, key: Hashable = None) -> str:
+        if not frozen:
+            return "nullptr"
+        number = self.weight_caches.setdefault(key or object(), len(self.weight_caches))
+        return f"&instance.weights[{number}]"
 
     # Pieces of statements
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from latebind.codegen.cpp.routines.epilogue import epilogue_argument
 from latebind.codegen.cpp.routines.registry import Host, optional, prints_call
+from latebind.lowering.analysis.packed_weights import part_of
 from latebind.lowering.tensor_ir import ir
 from latebind.lowering.tensor_ir.values import Value
 
@@ -15,7 +16,10 @@ def matmul(
     host: Host, op: ir.Call, left: Value, right: Value, bias: Value | None, frozen: bool, epilogue: Any = None
 ) -> Any:
     views = map(host.view, (op.result, left, right))
-    rest = optional(host, bias), host.weight_cache(frozen), *epilogue_argument(host, epilogue)
+    # A layer that the program uses in several places, as in an unrolled step, is packed once.
+    weights = tuple((each.storage, part_of(each)) for each in (right, bias) if each is not None)
+    cache = host.weight_cache(frozen, weights if all(part for _, part in weights) else None)
+    rest = optional(host, bias), cache, *epilogue_argument(host, epilogue)
     return host.typed("matmul", left), ["host", *views, *rest]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import torch
@@ -24,8 +24,8 @@ class Host(Protocol):
     def typed(self, function: str, value: Value) -> str:
         """The instance of a kernel's template for the dtype of `value`, which the build then includes."""
 
-    def weight_cache(self, frozen: bool) -> str:
-        """A pointer to a new `WeightCache` of the instance, or null."""
+    def weight_cache(self, frozen: bool, key: Hashable = None) -> str:
+        """A pointer to a `WeightCache` of the instance, or null. Calls that give one key share it."""
 
 
 # From the host, the call and its arguments by name: the C++ function, and its arguments.

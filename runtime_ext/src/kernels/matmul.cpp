@@ -45,6 +45,16 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
   return true;
 }
 
+// With few rows, a weight that no cache holds takes as long as reading it does. So a second copy gains nothing
+// for one such as a language model's last layer, whose original is also its table of embeddings.
+template <class T>
+bool is_better_unpacked(lb_host* host, const gemm::Product<T>& p) {
+  constexpr i64 kMostRows = 6, kLeastBytes = 16 << 20;
+  if (p.m > kMostRows || p.b.row_stride != 1 || p.n * p.k * i64(sizeof(T)) < kLeastBytes) return false;
+  lb_shared_panels* const shared = shared_panels(host);
+  return shared && shared->keeps_original(shared, p.b.data);
+}
+
 }  // namespace
 
 template <class T>
@@ -64,7 +74,8 @@ void matmul(lb_host* host, View<T, 3> out, View<const T, 3> a, View<const T, 3> 
   if (frozen && k > 0 && (kFloatsInXnnpack || n >= native::kWidth<T>)) {
     if constexpr (kFloatsInXnnpack && kSame<T, f32>)
       return multiply_in_xnnpack(host, batch, *frozen, epilogue);
-    const auto packed = batch.pack_once(*frozen);
+    if (is_better_unpacked(host, p)) return multiply_in_threads(host, batch, epilogue);
+    const auto packed = batch.pack_once(host, *frozen);
     return multiply_in_threads(host, batch, epilogue);
   }
   if (lesser(p.m, lesser(n, k)) >= kLeastForBlas && multiply_in_blas(host, batch))

@@ -60,7 +60,7 @@ void segment_matmul(lb_host* host, View<T, 2> out, View<const T, 2> rows, View<c
     });
   };
   if (!frozen || count == 0 || k == 0 || n < native::kWidth<T>) return multiply_all();
-  const auto packed = batch.pack_once(*frozen);
+  const auto packed = batch.pack_once(host, *frozen);
   multiply_all();
 }
 

@@ -3,6 +3,7 @@
 
 #include "package/libraries.h"
 #include "package/method.h"
+#include "package/packed_weights.h"
 #include "package/processor.h"
 
 namespace lb::package {
@@ -20,6 +21,7 @@ class Package {
       const Json *name = each->find("name"), &best = best_code((*each)["code"]);
       names_.push_back(name ? name->string() : "forward");
       methods_.push_back(std::make_unique<Method>(*each, file, state_));
+      packed_.add((*each)["weights"], file);
       code.push_back(file.blob(best["data"]));
       level_ = best["level"].string();
     }
@@ -42,6 +44,7 @@ class Package {
 
   void* find_symbol(Context& context, const char* name) {
     if (void* own = context.find_symbol(name)) return own;
+    if (strcmp(name, "lb_shared_panels") == 0) return static_cast<lb_shared_panels*>(&packed_);
     for (void* library : bundled_)
       if (void* address = dlsym(library, name)) return address;
     return nullptr;
@@ -67,6 +70,7 @@ class Package {
   std::vector<void*> bundled_;
   std::vector<std::string> names_;
   std::vector<InitialState> state_;
+  PackedWeights packed_;
   std::vector<Library> code_;
   std::vector<std::unique_ptr<Method>> methods_;  // last, so that they are destroyed before their code is closed
 };

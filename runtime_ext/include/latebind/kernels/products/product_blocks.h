@@ -3,12 +3,21 @@
 
 #include "latebind/kernels/epilogue.h"
 #include "latebind/kernels/products/gemm.h"
+#include "latebind/kernels/products/shared_panels.h"
 #include "latebind/program/weight_cache.h"
 
 namespace lb::gemm {
 
 // A few rows take as long as reading b does, however little they compute.
 inline double work_of(i64 m, i64 n, i64 k) { return double(m + 3) * double(n + 3) * double(k + 1) / 8 + 50; }
+
+// A packed weight, in memory of its own unless it is `shared`.
+template <class T>
+struct Panels : WeightCache::Entry {
+  Panels(const T* shared, i64 count) : own(shared ? 0 : count), elements(shared ? shared : own.get()) {}
+  HeapArray<T> own;
+  const T* elements;
+};
 
 template <class T>
 struct Batch {
@@ -37,16 +46,36 @@ struct Batch {
   Key key() const { return {first.addend, first.b, first.k, first.n, matrices(), b_stride}; }
 
   // Makes b its packed copy in the cache, which stays alive as long as the result does.
-  WeightCache::Use<WeightCache::Array<T>> pack_once(WeightCache& cache) {
-    const i64 size = packed_size<T>(first.n, first.k);
-    auto packed = cache.array<T>(key(), matrices() * size, [&](T* panels) {
-      Matrix<T> b = first.b;
-      for (i64 index = 0; index < matrices(); ++index, b.data += b_stride)
-        pack(panels + index * size, b, first.k, first.n);
+  WeightCache::Use<Panels<T>> pack_once(lb_host* host, WeightCache& cache) {
+    auto packed = cache.get<Panels<T>>(key(), [&] {
+      const T* const shared = pack_in_host(host);
+      auto* const made = new Panels<T>(shared, matrices() * matrix_size());
+      if (!shared) pack_into(made->own);
+      return made;
     });
     first.b = as_packed<T>(packed->elements, first.k), first.is_packed = true;
-    if (b_stride) b_stride = size;
+    if (b_stride) b_stride = matrix_size();
     return packed;
+  }
+
+  i64 matrix_size() const { return packed_size<T>(first.n, first.k); }
+
+  void pack_into(T* panels) const {
+    Matrix<T> b = first.b;
+    for (i64 index = 0; index < matrices(); ++index, b.data += b_stride)
+      pack(panels + index * matrix_size(), b, first.k, first.n);
+  }
+
+  const T* pack_in_host(lb_host* host) const {
+    lb_shared_panels* const shared = shared_panels(host);
+    if (!shared) return nullptr;
+    const Matrix<T>& b = first.b;
+    const lb_panel_layout layout{b.data,  sizeof(T), kPanelWidth<T>, matrices(),     first.k,
+                                 first.n, b_stride,  b.row_stride,   b.column_stride};
+    const auto fill = [](void* panels, const void* batch) {
+      static_cast<const Batch*>(batch)->pack_into(static_cast<T*>(panels));
+    };
+    return static_cast<const T*>(shared->get(shared, &layout, matrices() * matrix_size() * sizeof(T), fill, this));
   }
 };
 

@@ -1,0 +1,28 @@
+// Lets all the programs of a package use one packed copy of a weight, which can then replace the original.
+#pragma once
+
+#include "latebind/program/core.h"
+
+// Matrices in a weight, and how they are packed. Strides are in elements.
+struct lb_panel_layout {
+  const void* data;
+  int64_t element_size, panel_width, matrices, rows, columns, matrix_stride, row_stride, column_stride;
+};
+
+// What a host's `find_symbol` gives for "lb_shared_panels", if it owns the weights.
+struct lb_shared_panels {
+  // Has `fill` write the bytes, unless it was asked for this layout before. They last as long as the weights.
+  // Null if the data is not in a weight, or memory has run out. The original is then still there.
+  const void* (*get)(lb_shared_panels*, const lb_panel_layout*, size_t bytes,
+                     void (*fill)(void* panels, const void* closure), const void* closure);
+  // Whether the weight at this address is needed as it is, so that panels would be a second copy.
+  bool (*keeps_original)(lb_shared_panels*, const void* data);
+};
+
+namespace lb {
+
+inline lb_shared_panels* shared_panels(lb_host* host) {
+  return static_cast<lb_shared_panels*>(host->find_symbol ? host->find_symbol(host, "lb_shared_panels") : nullptr);
+}
+
+}  // namespace lb
