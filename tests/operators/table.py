@@ -290,9 +290,7 @@ PRODUCTS = [
         torch.addmm(x[:, :4], x, matrix, beta=2, alpha=3),
     ),
     lambda vector, x, row: torch.addmv(vector, x, row, beta=0),
-    lambda picks: torch._int_mm(
-        picks.to(torch.int8)[:, None].repeat(1, 3), torch.full((3, 2), -100, dtype=torch.int8)
-    ),
+    lambda picks: torch._int_mm(picks.to(torch.int8), torch.full((3, 2), -100, dtype=torch.int8)),
     lambda cube, number: (torch.baddbmm(number, cube, cube.mT), torch.addbmm(number, cube, cube.mT)),
 ]
 
