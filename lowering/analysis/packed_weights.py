@@ -27,7 +27,7 @@ def part_of(value: Value) -> Part | None:
 
 
 def packed_parts(program: ir.Program) -> dict[Storage, set[Part | None]]:
-    """For the memory of each tensor, the parts that products pack. None stands for any other way of reading."""
+    """For the memory of each tensor, the parts that products pack. None stands for any other read."""
     found: dict[Storage, set[Part | None]] = {}
     for op in ir.all_ops(program.body):
         if isinstance(op, ir.View):

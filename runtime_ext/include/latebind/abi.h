@@ -67,7 +67,7 @@ typedef struct lb_host {
                         int32_t argument_count, lb_value* results, int32_t result_count);
 
   /* The address of a C function of XNNPACK ("xnn_*") or of a BLAS ("sgemm_"), or of the host's own
-     "lb_lend_generator" or "lb_poll"; or NULL. */
+     "lb_lend_generator" or "lb_poll", or that of its "lb_shared_panels"; or NULL. */
   void* (*find_symbol)(struct lb_host*, const char* name);
 
   char message[LB_MESSAGE_SIZE]; /* why the call failed */
