@@ -9,6 +9,8 @@ import torchvision
 from capture.harness import Compiled, check, keeping
 from torch import nn
 
+import latebind
+
 EQUAL_OR_ONE = [(4, 4), (5, 1), (1, 3), (0, 0), (0, 1), (1, 0), (1, 1)]
 
 
@@ -173,3 +175,29 @@ def test_factories_and_layout_questions():
 
 def test_a_lookup_in_a_constant_is_not_a_constant():
     check(lambda x, i: x * torch.tensor([12345])[i].item(), [(torch.randn(2), torch.tensor([0]))])
+
+
+def test_one_selected_element_is_viewed_as_a_scalar():
+    def only(x, keep):
+        kept = x[keep]
+        views = kept.view([]), kept.reshape(()), kept.view_as(x.sum()), torch.view_copy(kept, [])
+        return [x * view + view.dim() for view in views]
+
+    compiled = check(only, [(torch.randn(6), keeping(1, 6))], grad=True)
+    for kept in (0, 3):
+        with pytest.raises(RuntimeError):
+            compiled.call(torch.randn(6), keeping(kept, 6))
+
+
+@pytest.mark.parametrize("squeeze", [torch.squeeze_copy, torch.ops.aten.squeeze.default])
+def test_no_spelling_of_squeeze_guesses_a_rank(squeeze):
+    with pytest.raises(latebind.CaptureError):
+        Compiled(lambda x: x * squeeze(x[x > 0]).dim()).call(torch.tensor([1.0, -1.0]))
+
+
+def test_a_bool_from_data_counts_as_an_integer():
+    def count(x):
+        first, second, size = (x[0] > 0).item(), (x[1] > 0).item(), (x > 0).sum().item()
+        return x * (2 * first + second) - (1 - second) * 0.5, x + (size - first) + first * second * 1.5
+
+    check(count, [(torch.tensor(values),) for values in ([1.0, -1.0], [-1.0, 2.0], [3.0, 2.0])])

@@ -15,6 +15,8 @@ from latebind._torch_private import builtins
 from latebind._torch_private.patches.shapes.late_guards import is_inside_region
 from latebind._torch_private.symbols import Size, is_late, known, require
 
+aten = torch.ops.aten
+
 
 def _unit_dims(input: Tensor, dim: int | Sequence[int] | None, more: Sequence[int]) -> list[int] | None:
     """PyTorch assumes that a late size is not 1. The rank depends on it, so ask, and be refused.
@@ -26,13 +28,18 @@ def _unit_dims(input: Tensor, dim: int | Sequence[int] | None, more: Sequence[in
     return None if all(known(input.shape[each] == 1) for each in units) else units
 
 
-@form("squeeze")
+@form("squeeze", aten.squeeze, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None, *more: int) -> Any:
     if (units := _unit_dims(input, dim, more)) is None:
         return NotImplemented
     for each in sorted(units, reverse=True):
         input = input.select(each, 0)
     return input
+
+
+@form("squeeze_copy")
+def squeeze_copy(input: Tensor, *dims: Any, **named: Any) -> Tensor:
+    return input.squeeze(*dims, **named).clone(memory_format=torch.contiguous_format)
 
 
 @form("squeeze_")
@@ -42,7 +49,7 @@ def squeeze_in_place(input: Tensor, dim: int | Sequence[int] | None = None, *mor
     return NotImplemented
 
 
-@shape_rule(torch.ops.aten.slice.Tensor)
+@shape_rule(aten.slice.Tensor)
 def slice_shape(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Any:
     """One formula for `x[1:]` and `x[:-1]`, so that their sizes are seen to be equal."""
     end = 0 if end is None or (isinstance(end, int) and end >= 2**62) else end or None
@@ -59,6 +66,21 @@ def slice_shape(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, ste
     offset = x.storage_offset() + torch.sym_min(start, shape[dim]) * x.stride(dim)
     shape[dim] = torch.sym_max(shape[dim] - start + end, 0)
     return x.as_strided(shape, x.stride(), offset)
+
+
+@shape_rule(aten.view.default, aten._unsafe_view.default)
+def scalar_view_shape(x: Tensor, size: Sequence[Size]) -> Any:
+    """PyTorch squeezes each dimension, which keeps one that is known to be 1 only by a check."""
+    if size:
+        return NotImplemented
+    for each in x.shape:
+        torch._check(each == 1, lambda: "shape '[]' is invalid for an input that has not exactly one element")
+    return x.as_strided((), (), x.storage_offset())
+
+
+@shape_rule(aten.view_copy.default)
+def scalar_copy_shape(x: Tensor, size: Sequence[Size]) -> Any:
+    return NotImplemented if size else x.view(()).clone()
 
 
 @form("reshape", "view")

@@ -45,6 +45,9 @@ def install() -> None:
             intercept(kind, f"__r{name}__", _method(compute, reflected=True))
         for name in ("lt", "le", "gt", "ge", "eq", "ne"):
             intercept(kind, f"__{name}__", _method(functools.partial(_compare, getattr(operator, name))))
+    for name in ("add", "sub", "mul"):
+        for method in (f"__{name}__", f"__r{name}__"):
+            intercept(SymBool, method, _counting_as_integer(method))
     for name in ("lshift", "rshift"):
         intercept(SymInt, f"__{name}__", _method(_check_shift))
         intercept(SymInt, f"__r{name}__", _method(_check_shift, reflected=True))
@@ -57,11 +60,24 @@ def _method(compute: Callable[[Any, Any], Any], reflected: bool = False) -> Hook
     """`compute` returns NotImplemented to leave the operation to PyTorch."""
 
     def hook(original: Hook, number: Any, other: Any) -> Any:
+        if isinstance(other, SymBool) and is_late(other):
+            other = torch.sym_ite(other, 1, 0)
         is_ours = isinstance(other, (int, float, *_SYMBOLIC)) and isinstance(number.node, SymNode)
         if not is_ours or current_stage() is Stage.SHAPE_FUNCTION:
             return original(number, other)
         result = compute(other, number) if reflected else compute(number, other)
         return original(number, other) if result is NotImplemented else result
+
+    return hook
+
+
+def _counting_as_integer(method: str) -> Hook:
+    """PyTorch would ask for the value of a bool that is added or multiplied."""
+
+    def hook(original: Hook, flag: SymBool, other: Any) -> Any:
+        if not (is_late(flag) and isinstance(other, (int, float, SymBool, *_SYMBOLIC))):
+            return original(flag, other)
+        return getattr(torch.sym_ite(flag, 1, 0), method)(other)
 
     return hook
 
