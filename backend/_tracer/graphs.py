@@ -38,6 +38,7 @@ class Region:
     numbers: dict[Any, fx.Node] = field(default_factory=dict)
     abbreviations: dict[Any, Any] = field(default_factory=dict)
     required: set[Any] = field(default_factory=set)
+    tests: dict[Any, Any] = field(default_factory=dict)  # the outcome of each, by `comparison_of`
     # For each block of outer memory that it writes, what that held before.
     overwritten: dict[Any, Any] = field(default_factory=dict)
 
@@ -115,6 +116,13 @@ class Graphs:
                 inner = region.placeholder(outer.name, value)
             region.captured[outer] = inner
         return region.captured[outer]
+
+    def outermost(self, node: fx.Node) -> fx.Node:
+        """The inverse of `local`."""
+        for region in self.region.outwards():
+            if node.op == "placeholder" and node.graph is region.graph:
+                node = next((outer for outer, inner in region.captured.items() if inner is node), node)
+        return node
 
     # Numbers
 

@@ -69,6 +69,12 @@ class Tracer(Protocol):
     def suppose(self, claim: Formula) -> None:
         """Goes on knowing that the claim holds, which the caller has proven."""
 
+    def note(self, fact: Formula) -> None:
+        """A weaker `suppose`: only `decide` learns of it, and nothing is recorded."""
+
+    def always_holds(self, condition: Formula) -> bool:
+        """Whether it is computed from constants alone, and is true."""
+
     def number(self, formula: Formula) -> Any:
         """The formula as a Python number, or as a symbolic one."""
 
@@ -91,6 +97,9 @@ class Tracer(Protocol):
 
     def read(self, tensor: Tensor) -> fx.Node:
         """The node that has the tensor's present elements."""
+
+    def test(self, tensor: Tensor) -> Any:
+        """The element of a tensor of bools. Tests of the same two integers give the same symbol."""
 
     def bind(self, node: fx.Node) -> Tensor:
         """The tensor for a region's parameter or result, in memory of its own."""

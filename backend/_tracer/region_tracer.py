@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from latebind._torch_private.symbols import Size
-from latebind._tracer import pruning
+from latebind._tracer import conditions, pruning
 from latebind._tracer.interface import Formula, Memory, Uncertain
 from latebind._tracer.operators import BRANCH, LOOP
 from latebind._tracer.recorder import Recorder
@@ -37,6 +37,12 @@ class RegionTracer:
         self._graphs.region.facts.append(claim)
         torch._check(self.number(claim))
 
+    def note(self, fact: Formula) -> None:
+        self._graphs.region.facts.append(fact)
+
+    def always_holds(self, condition: Formula) -> bool:
+        return conditions.constant_value(self._graphs, self._graphs.number(condition)) is True
+
     def number(self, formula: Formula) -> Any:
         return self._env.number(formula)
 
@@ -59,6 +65,14 @@ class RegionTracer:
 
     def read(self, tensor: Tensor) -> fx.Node:
         return self._recorder.node_of(tensor)
+
+    def test(self, tensor: Tensor) -> Any:
+        if (found := conditions.comparison_of(self._graphs, self.read(tensor))) is None:
+            return tensor.item()
+        (key, is_negated), region = found, self._graphs.region
+        earlier = next((each.tests[key] for each in region.outwards() if key in each.tests), None)
+        outcome, was_negated = earlier or region.tests.setdefault(key, (tensor.item(), is_negated))
+        return outcome if was_negated == is_negated else torch.sym_not(outcome)
 
     def bind(self, node: fx.Node) -> Tensor:
         self._graphs.define_from(node)

@@ -153,3 +153,37 @@ def updates_a_repeated_item(x):
 )
 def test_an_update_that_would_miss_a_copy_is_refused(function):
     assert_refused(function, "in-place update")
+
+
+def adds_to_a_list_with_two_names(x):
+    first = second = [1.0]
+    first += x[x > 0].tolist()
+    return torch.tensor(second)
+
+
+def adds_to_a_list_that_a_dict_holds(x):
+    values = [1.0]
+    table = {"values": values}
+    values += x[x > 0].tolist()
+    return torch.tensor(table["values"])
+
+
+@pytest.mark.parametrize("function", [adds_to_a_list_with_two_names, adds_to_a_list_that_a_dict_holds])
+def test_an_addition_that_another_name_would_miss_is_refused(function):
+    assert_refused(function, "has other names")
+
+
+def adds_to_its_only_name(x):
+    values = [1.0]
+    values += x[x > 0].tolist()
+    return torch.tensor(values)
+
+
+def compares_with_a_plain_list(x):
+    signs = (x > 0).tolist()
+    return x + (signs[-2:] == [True, True]) + 2 * (signs != [True]) + 4 * (signs == [])
+
+
+@pytest.mark.parametrize("function", [adds_to_its_only_name, compares_with_a_plain_list])
+def test_operators_with_a_plain_list(function):
+    assert_followed(function)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from export.harness import check, count_nodes
+from export.outcomes import assert_followed, assert_refused
 from torch.export import Dim
 
 from latebind._tracer.operators import LOOP
@@ -240,3 +241,61 @@ def one_chunk(x):
 @pytest.mark.parametrize("function", [unpacks_what_might_be_none, one_chunk])
 def test_loops_of_image_and_audio_preprocessing(function):
     check(function, calls())
+
+
+def updates_what_two_steps_hand_on(x):
+    a, b, c = x + 1, x + 2, x + 3
+    for _ in range((x > 0).sum()):
+        a, b = b, c
+    c += 10
+    return a
+
+
+def updates_in_each_step_what_three_hand_on(x):
+    a, b, c, d = x + 1, x + 2, x + 3, x + 4
+    for _ in range((x > 0).sum()):
+        a, b, c = b, c, d
+        d += 10
+    return a
+
+
+def reads_what_an_earlier_step_updated(x):
+    a, b, c, total = x + 1, x + 2, x + 3, x * 0
+    for _ in range((x > 0).sum()):
+        total = total + a
+        a, b = b, c
+        c += 10
+    return total
+
+
+def reads_what_the_last_step_may_have_updated(x):
+    y, total = x + 1, x * 0
+    for value in x:
+        total, z = total + y, x * 2
+        y = z if value > 1 else x * 3
+        z += 10
+    return total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        updates_what_two_steps_hand_on,
+        updates_in_each_step_what_three_hand_on,
+        reads_what_an_earlier_step_updated,
+        reads_what_the_last_step_may_have_updated,
+    ],
+)
+def test_an_update_that_reaches_a_variable_some_steps_later_is_refused(function):
+    assert_refused(function, "in-place update")
+
+
+def test_variables_that_hand_values_along_are_followed():
+    def model(x):
+        a, b, c, other = x + 1, x + 2, x + 3, x + 4
+        for _ in range((x > 0).sum()):
+            a, b = b, c
+            other += a
+        return a + other
+
+    assert_followed(model)

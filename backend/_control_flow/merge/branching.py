@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import sympy
 import torch
 
-from latebind._control_flow.merge import raising
+from latebind._control_flow.merge import carried_memory, raising
 from latebind._control_flow.merge.joining import Fork
 from latebind._control_flow.merge.path_state import Cell, Origin, Outcome, Plan, State
 from latebind._control_flow.merge.templates import Hole, Same, Template
@@ -62,6 +62,12 @@ def suppose(condition: Any) -> None:
     """Goes on knowing that the condition holds, which the caller has proven."""
     if isinstance(condition, torch.SymBool):
         active.get().suppose(formula(condition))
+
+
+def note(condition: Any) -> None:
+    """Goes on knowing that the condition holds, as far as branches on it are concerned."""
+    if isinstance(condition, torch.SymBool):
+        active.get().note(formula(condition))
 
 
 def _trace(
@@ -176,6 +182,8 @@ def loop(function: FunctionState, condition: Any, step: Block) -> None:
     """
     try:
         with watching.paused():
+            if isinstance(condition, torch.SymBool) and active.get().always_holds(formula(condition)):
+                note(condition)
             return _loop(function, condition, step)
     except CannotRejoin as refusal:
         if decide(condition) is not True:
@@ -213,22 +221,19 @@ def _loop(function: FunctionState, condition: Any, step: Block) -> None:
         with tracer.reopened(region):
             following, end = state.hand_on(plan, outcome)
             tracer.end_loop_body(following, again.cell_contents)
-        is_written = bool(plan.written) or any(tracer.memory_of(x).was_written for x in carried)
-        if not origins and is_written and _leaves_aliases(region, end):
-            origins = [
-                end
-            ]  # The next step's writes may reach those aliases, so the body is traced with them.
+            filled = state.positive_sizes(plan, following)
+        parameters = list(map(tracer.memory_of, carried))
+        ends = carried_memory.ends_of_any_step(region, parameters, end)
+        is_written = bool(plan.written) or any(memory.was_written for memory in parameters)
+        may_write_alias = not origins and is_written and carried_memory.leaves_aliases(region, end)
+        if may_write_alias or carried_memory.stale(ends) - carried_memory.stale([start, *origins]):
+            origins += ends  # The next step may write or read those, so the body is traced with them.
             continue
-        results = tracer.add_loop(condition, region, initial, state.new_tensors(plan))
-        state.receive(plan, results, [start, end])
+        tensors = state.new_tensors(plan, filled if decide(condition) is True else ())
+        results = tracer.add_loop(condition, region, initial, tensors)
+        state.receive(plan, results, [start, *ends])
         return
     raise Refusal(
         "cannot export this loop: what its variables hold changes in kind at every step.",
         "Give each variable one type and one number of dimensions before the loop.",
     )
-
-
-def _leaves_aliases(body: Region, end: Sequence[Origin]) -> bool:
-    """Whether a step may hand on a tensor that shares memory with another, or with one from outside."""
-    memories = [each for memory, _ in end for each in (memory, *memory.may_alias)]
-    return len(set(memories)) < len(memories) or any(memory.region is not body for memory in memories)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import operator
+import sys
+import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
-from latebind._control_flow.objects import messages
+from latebind._control_flow.objects import messages, watching
+from latebind._control_flow.objects.holders import Versioned
 from latebind._torch_private.symbols import Size, known, require
 from latebind._tracer.interface import active
 from latebind._tracer.interruptions import Refusal
@@ -22,7 +27,10 @@ NUMBERS: dict[torch.dtype, Any] = {
 }
 
 
-class GrowingList(list[Any]):
+_ADD_IN_PLACE = next(x for x in dis.Bytecode("a += b") if x.argrepr == "+=")
+
+
+class GrowingList(Versioned, list[Any]):
     """A list of tensors or numbers whose length depends on data.
 
     Its first `length` items are in `head`: stacked, or joined along `axis` if their sizes differ there.
@@ -38,6 +46,7 @@ class GrowingList(list[Any]):
         self.head, self.length, self.axis, self.of_numbers = head, length, axis, of_numbers
         self.may_repeat = may_repeat
         self.tail: list[Any] = []
+        self._version: GrowingList | None = None
 
     @staticmethod
     def of_rows(rows: Tensor, of_numbers: bool) -> GrowingList:
@@ -45,10 +54,27 @@ class GrowingList(list[Any]):
             rows = rows.to(torch.float64 if rows.is_floating_point() else torch.int64)
         return GrowingList(rows, rows.shape[0], None, of_numbers)
 
-    def copy(self) -> GrowingList:
-        twin = GrowingList(self.head, self.length, self.axis, self.of_numbers, self.may_repeat)
-        twin.extend(self.tail)
+    def copy(self) -> Self:
+        twin = list.__new__(type(self))
+        list.extend(twin, list.copy(self))
+        vars(twin).update(vars(self), tail=self.tail.copy(), _version=None)
         return twin
+
+    def is_same(self, other: GrowingList) -> bool:
+        mine, others = ([*list.copy(each), *each.tail] for each in (self, other))
+        return len(mine) == len(others) and all(map(operator.is_, mine, others))
+
+    def version(self) -> GrowingList:
+        if self._version is None or not self.is_same(self._version):
+            self._version = self.copy()
+        return self._version
+
+    def revert(self, version: GrowingList) -> None:
+        list.__setitem__(self, slice(None), list.copy(version))
+        vars(self).update(vars(version), tail=version.tail.copy(), _version=version)
+
+    def held(self) -> Sequence[Any]:
+        return [self.head, *self.tail]
 
     def append(self, item: Any) -> None:
         self.tail.append(item)
@@ -56,9 +82,9 @@ class GrowingList(list[Any]):
     def extend(self, items: Iterable[Any]) -> None:
         if not isinstance(items, GrowingList):
             return self.tail.extend(items)
-        if self.of_numbers != items.of_numbers or not (
-            self.of_numbers or self.head.dtype == items.head.dtype
-        ):
+        if type(items) is not GrowingList or self.of_numbers != items.of_numbers:
+            self.refuse()
+        if not self.of_numbers and self.head.dtype != items.head.dtype:
             self.refuse()
         axis = items.axis if self.axis is None else self.axis
         if items.axis not in (None, axis):
@@ -80,7 +106,19 @@ class GrowingList(list[Any]):
         return self.copy().__iadd__(items)
 
     def __radd__(self, items: list[Any]) -> GrowingList:
-        if type(items) is not list or not all(map(self._can_hold, items)):
+        """Python calls this for `items += self` too, and then the result has to take the place of `items`."""
+        if type(items) is not list:
+            self.refuse()
+        # What is assigned to, the caller's stack, `items` and this call's argument.
+        if _adds_in_place(sys._getframe(1)) and sys.getrefcount(items) > 4 + _references_of_export(items):
+            raise Refusal(
+                "cannot export this `+=`: it adds an unknown number of items to a list that has other names.",
+                "Keep the list in one variable, or write `a = a + b` if the others need not see the change.",
+            )
+        return self._after(items)
+
+    def _after(self, items: list[Any]) -> GrowingList:
+        if not all(map(self._can_hold, items)):
             self.refuse()
         result = self.copy()
         if items:
@@ -128,7 +166,7 @@ class GrowingList(list[Any]):
         return self._standing_for(active.get().in_new_memory(item), item) if self.may_repeat else item
 
     def _standing_for(self, copy: Tensor, *originals: Tensor) -> Tensor:
-        return copy if self.of_numbers else _as_possible_alias(copy, originals)
+        return copy if self.of_numbers else as_possible_alias(copy, originals)
 
     def __setitem__(self, index: Any, item: Any) -> None:
         if isinstance(index, int) and -len(self.tail) <= index < 0:
@@ -173,6 +211,16 @@ class GrowingList(list[Any]):
         require(places.shape[0] > 0, "the item is not in the list", ValueError)
         return places[0].item()
 
+    def __eq__(self, items: object) -> Any:
+        if type(items) is not list or not self.of_numbers:
+            self.refuse()
+        others = gather(items, (), self._like(items), None)
+        padded = torch.cat([self._numbers().to(others.dtype), others])
+        return (self.size() == len(items)) & (padded[: len(items)] == others).all().item()
+
+    def __ne__(self, items: object) -> Any:
+        return torch.sym_not(self == items)
+
     def _numbers(self) -> Tensor:
         return self.stacked() if self.of_numbers else self.refuse()
 
@@ -200,15 +248,30 @@ class GrowingList(list[Any]):
             "Join it into a tensor first, with torch.cat, torch.stack or torch.tensor.",
         )
 
-    __contains__ = __delitem__ = __eq__ = __mul__ = __ne__ = __reversed__ = __rmul__ = refuse
+    __contains__ = __delitem__ = __mul__ = __reversed__ = __rmul__ = refuse
     __ge__ = __gt__ = __imul__ = __le__ = __lt__ = clear = insert = remove = refuse
+
+
+def is_list(value: Any) -> bool:
+    """Not of a user's subclass."""
+    return type(value) is list or isinstance(value, GrowingList)
+
+
+def _adds_in_place(frame: types.FrameType) -> bool:
+    opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    # Any call that gets here, such as that of `operator.iadd`, may be in place.
+    return opcode != _ADD_IN_PLACE.opcode or argument == _ADD_IN_PLACE.arg
+
+
+def _references_of_export(items: list[Any]) -> int:
+    return sum(each.count_references(items) for each in watching.watcher_now().snapshots)
 
 
 def number_dtype(value: Any) -> torch.dtype | None:
     return next((dtype for dtype, kinds in NUMBERS.items() if isinstance(value, kinds)), None)
 
 
-def _as_possible_alias(copy: Tensor, originals: Iterable[Tensor]) -> Tensor:
+def as_possible_alias(copy: Tensor, originals: Iterable[Tensor]) -> Tensor:
     tracer = active.get()
     tracer.memory_of(copy).may_be([tracer.memory_of(each) for each in originals])
     return copy
@@ -231,7 +294,7 @@ def gather(items: list[Any], shape: Iterable[Size], like: Any, axis: int | None)
         head = items.head.to(like.dtype)
         if items.axis is None and axis is not None:
             joined = head.movedim(0, axis).flatten(axis, axis + 1)
-            head = _as_possible_alias(active.get().in_new_memory(joined), [head])
+            head = as_possible_alias(active.get().in_new_memory(joined), [head])
         parts, rest = [head], items.tail
     for item in rest:
         tensor = item if isinstance(item, Tensor) else torch.full((), item, **options)
@@ -241,7 +304,7 @@ def gather(items: list[Any], shape: Iterable[Size], like: Any, axis: int | None)
     if len(parts) == 1:
         return parts[0]
     of_numbers = items.of_numbers if isinstance(items, GrowingList) else not isinstance(items[0], Tensor)
-    return _as_possible_alias(torch.cat(parts, axis or 0), () if of_numbers else parts)
+    return as_possible_alias(torch.cat(parts, axis or 0), () if of_numbers else parts)
 
 
 def repeated(items: list[Any], count: Any) -> list[Any]:
@@ -257,7 +320,7 @@ def repeated(items: list[Any], count: Any) -> list[Any]:
         return items * count
     rows = once.repeat(torch.sym_max(count, 0), *[1] * (once.dim() - 1))
     if isinstance(items[0], Tensor):
-        return GrowingList.of_rows(_as_possible_alias(rows, items), of_numbers=False)
+        return GrowingList.of_rows(as_possible_alias(rows, items), of_numbers=False)
     return GrowingList.of_rows(rows, of_numbers=True)
 
 

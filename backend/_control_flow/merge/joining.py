@@ -6,10 +6,19 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 
-from latebind._control_flow.merge.growing_list import NUMBERS, GrowingList, number_dtype
+from latebind._control_flow.merge.growing_list import NUMBERS, GrowingList, is_list, number_dtype
+from latebind._control_flow.merge.record_list import (
+    RecordList,
+    Records,
+    Unlike,
+    common_layout,
+    fields_in,
+    layouts_in,
+)
 from latebind._control_flow.merge.templates import (
     Apart,
     Container,
@@ -33,6 +42,10 @@ from latebind.lowering.errors import Location
 
 _CPU = torch.device("cpu")
 _SAME_KIND = "Give it the same type, dtype and number of dimensions on every path."
+_LIST_ITEMS = (
+    "A list whose length depends on data can hold numbers; tensors of one dtype whose sizes differ in at "
+    "most one dimension; or dicts, tuples and objects that have the same fields, dtypes and ranks."
+)
 
 
 class Fork(NamedTuple):
@@ -61,6 +74,16 @@ def _describe(value: Any) -> str:
 
 def _widest(numbers: Sequence[Any]) -> torch.dtype:
     return max((dtype for dtype in map(number_dtype, numbers) if dtype), key=list(NUMBERS).index)
+
+
+def _length(items: list[Any]) -> Any:
+    return items.size() if isinstance(items, GrowingList) else len(items)
+
+
+def _has_records(items: list[Any]) -> bool:
+    plain = items.tail if isinstance(items, GrowingList) else items
+    is_simple = all(number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in plain)
+    return isinstance(items, RecordList) or not is_simple
 
 
 class Joiner:
@@ -128,10 +151,12 @@ class Joiner:
             count = len(next(filter(None, parts))[1])
             columns = [[part[1][n] if part else Missing.IGNORED for part in parts] for n in range(count)]
             return Container(tuple(map(self.join, columns)), self._number_of(values), forms[0], values)
-        if all(type(value) in (list, GrowingList) for value in present):
-            copies = self._read(lambda items: items.copy(), values)
-            return self._growing(present, [each for each in copies if each is not None])
-        raise Mismatch(present)
+        if not all(map(is_list, present)):
+            raise Mismatch(present)
+        copies = [each for each in self._read(lambda items: items.copy(), values) if each is not None]
+        if any(map(_has_records, copies)):
+            return self._records(values, copies)
+        return self._growing(present, copies)
 
     def _read(self, read: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
         """Reads each value as its path left it. Gives None for one that is ignored."""
@@ -203,12 +228,6 @@ class Joiner:
         """`lists` are copies of `sources`, with the items that each path left in them."""
         grown = [each for each in lists if isinstance(each, GrowingList)]
         items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
-        advice = (
-            "A list whose length depends on data can hold numbers, or tensors of one dtype whose sizes "
-            "differ in at most one dimension. Return such values, and build other objects after the call."
-        )
-        if not all(number_dtype(x) or (isinstance(x, Tensor) and not is_jagged(x)) for x in items):
-            raise Mismatch(lists, advice)
         kinds = {(each.of_numbers, each.head.dtype, each.head.device) for each in grown}
         kinds |= {
             (False, x.dtype, x.device) if isinstance(x, Tensor) else (True, _widest([x]), _CPU) for x in items
@@ -218,21 +237,19 @@ class Joiner:
             shape = [None if dim == each.axis else formula(size) for dim, size in enumerate(each.head.shape)]
             shapes.append(shape[1:] if each.axis is None else shape)
         if len(kinds) > 1 or len(set(map(len, shapes))) > 1:
-            raise Mismatch(lists, advice)
+            raise Mismatch(lists, _LIST_ITEMS)
         uneven = [
             dim
             for dim, sizes in enumerate(zip(*shapes, strict=True))
             if len(set(sizes)) > 1 or sizes[0] is None or not self.tracer.can_compute(sizes[0])
         ]
         if len(uneven) > 1:
-            raise Mismatch(lists, advice)
+            raise Mismatch(lists, _LIST_ITEMS)
         (of_numbers, dtype, device), axis = kinds.pop(), next(iter(uneven), None)
-        lengths = tuple(
-            identity(each.size() if isinstance(each, GrowingList) else len(each)) for each in lists
-        )
+        lengths = tuple(identity(_length(each)) for each in lists)
         # Lists that grow in step keep equal sizes.
         extents = lengths if axis is None else tuple(self._extent(each, axis) for each in lists)
-        varying = self._varying(("list", *extents))
+        varying = self._varying(("list", *extents), self._least_length(lists) if axis is None else 0)
         shape = (
             [varying, *shapes[0]] if axis is None else [*shapes[0][:axis], varying, *shapes[0][axis + 1 :]]
         )
@@ -241,6 +258,29 @@ class Joiner:
         length = self._add(lengths, Slot(torch.int64, _CPU, ()), torch.int64)
         may_repeat = not of_numbers and any(map(self._may_repeat, lists))
         return Growing(head, length, axis, of_numbers, may_repeat, self._number_of(sources), empty, sources)
+
+    def _least_length(self, lists: Sequence[list[Any]]) -> int:
+        return int(all(self.tracer.decide(formula(_length(each)) >= 1) for each in lists))
+
+    def _records(self, values: Sequence[Any], lists: Sequence[list[Any]]) -> Records:
+        try:
+            layout = common_layout([x for each in self._read(layouts_in, values) for x in each or ()])
+        except Unlike:
+            raise Mismatch(lists, _LIST_ITEMS) from None
+        sources = [each for each in values if each is not Missing.IGNORED]
+        key = ("records", *map(id, sources))
+        count = self._varying(key, self._least_length(lists))
+        columns = tuple(
+            (
+                self._add((key, n, "elements"), Slot(kind.dtype, kind.device, (self._varying((key, n)),))),
+                self._add(
+                    (key, n, "places"), Slot(torch.int64, _CPU, (count, sympy.Integer(1 + len(kind.shape))))
+                ),
+            )
+            for n, kind in enumerate(fields_in(layout))
+        )
+        head = self._add(key, Slot(torch.bool, _CPU, (count,)))
+        return Records(layout, head, columns, self._number_of(sources), sources)
 
     def _may_repeat(self, items: list[Any]) -> bool:
         """Whether two items may share memory, counting those that other steps of a loop add."""

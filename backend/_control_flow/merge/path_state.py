@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from latebind._control_flow.merge.growing_list import GrowingList
+from latebind._control_flow.merge.growing_list import GrowingList, is_list
 from latebind._control_flow.merge.joining import Fork, Joiner, Mismatch
 from latebind._control_flow.merge.templates import Filled, Received, Slot, Template, Varying
 from latebind._control_flow.objects import iterators, watching
@@ -67,13 +67,15 @@ class Plan:
 
 def _is_private_list(cell: Cell) -> bool:
     """Whether nothing but this variable refers to its list, so that another list may take its place."""
-    return type(read_cell(cell)) in (list, GrowingList) and sys.getrefcount(cell.cell_contents) == 2
+    return is_list(read_cell(cell)) and sys.getrefcount(cell.cell_contents) == 2
 
 
 def _has_same_items(first: Any, second: Any) -> bool:
-    if type(first) is not type(second) or not contents(first).is_same(contents(second)):
+    if type(first) is not type(second):
         return False
-    return not isinstance(first, GrowingList) or _has_same_items(first.tail, second.tail)
+    return (
+        first.is_same(second) if isinstance(first, GrowingList) else contents(first).is_same(contents(second))
+    )
 
 
 class State:
@@ -93,6 +95,7 @@ class State:
         others = [value for value, is_private in zip(values, self._private, strict=True) if not is_private]
         items = [item for each in lists for item in (each.tail if isinstance(each, GrowingList) else each)]
         self.snapshot = ObjectSnapshot([*others, *items, tuple(roots)], cells)
+        self.snapshot.set_aside = [each.tail if isinstance(each, GrowingList) else each for each in lists]
         self._settings = Settings()
         self.initial = Outcome(values, {}, {})
         self._positions = [iterators.position(value) for value in values]
@@ -240,13 +243,22 @@ class State:
         shape = [size.least if isinstance(size, Varying) else self.tracer.number(size) for size in slot.shape]
         return torch.zeros(shape, dtype=slot.dtype, device=slot.device)
 
-    def new_tensors(self, plan: Plan) -> list[Tensor]:
+    def positive_sizes(self, plan: Plan, nodes: Sequence[fx.Node]) -> set[Varying]:
+        """Those that are at least 1 in what the current path hands on."""
+        shapes = (
+            zip(x.shape, node.meta["val"].shape, strict=True)
+            for x, node in zip(plan.slots, nodes, strict=False)
+        )
+        sizes = {size: formula(own) for pairs in shapes for size, own in pairs if isinstance(size, Varying)}
+        return {size for size, own in sizes.items() if size.least or self.tracer.decide(own >= 1)}
+
+    def new_tensors(self, plan: Plan, positive: Collection[Varying] = ()) -> list[Tensor]:
         """Fake tensors for what is handed on, with a new symbol for each varying size."""
         tracer = self.tracer
         varying = dict.fromkeys(
             size for slot in plan.slots for size in slot.shape if isinstance(size, Varying)
         )
-        symbols = {size: tracer.new_size(size.least) for size in varying}
+        symbols = {size: tracer.new_size(1 if size in positive else size.least) for size in varying}
         shapes = [
             [symbols[n] if n in symbols else tracer.number(n) for n in slot.shape] for slot in plan.slots
         ]

@@ -123,7 +123,7 @@ def take_apart(value: Any) -> tuple[Any, list[Any]] | None:
     return None
 
 
-def _put_together(example: Any, form: Any, items: list[Any]) -> Any:
+def put_together(example: Any, form: Any, items: list[Any]) -> Any:
     """The inverse of `take_apart`. `example` may have had other keys when that gave `form`."""
     kind: type = type(example)
     if is_jagged(example):
@@ -159,7 +159,7 @@ class Container:
     def make(self, tensors: Received) -> Any:
         if self.number not in tensors.containers:
             example = next(each for each in self.sources if each is not Missing.IGNORED)
-            made = _put_together(example, self.form, [template.make(tensors) for template in self.items])
+            made = put_together(example, self.form, [template.make(tensors) for template in self.items])
             tensors.containers[self.number] = made, self.sources
         return tensors.containers[self.number][0]
 

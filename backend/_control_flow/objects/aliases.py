@@ -13,10 +13,12 @@ from typing import Any
 
 import sympy
 
-from latebind._control_flow.objects.holders import CONTAINERS, Contents, contents
+from latebind._control_flow.objects.holders import CONTAINERS, Contents, Versioned, contents
 from latebind._control_flow.values import Missing
 from latebind._tracer.interruptions import Refusal, current_location
 from latebind.lowering.errors import Location
+
+_ANY_RECORD = object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +37,27 @@ class _Copy:
     location: Location | None
     before: list[Contents]
 
+    @property
+    def is_record(self) -> bool:
+        return any(each is _ANY_RECORD for each in self.originals)
+
     def read(self) -> list[Contents]:
         return [part for each in (self.value, *self.originals) for part in _contents_of(each)]
 
+    def refusal(self) -> Refusal:
+        subject = f"cannot export a write to a {type(self.value).__name__}"
+        if self.is_record:
+            advice = "Finish it before it is appended, or build a new one."
+            return Refusal(f"{subject} in a list whose length depends on data.", advice, self.location)
+        advice = (
+            "Write to each object under an `if` of its own, or keep the values in a tensor and index that."
+        )
+        return Refusal(f"{subject} that data chose on this line.", advice, self.location)
+
 
 def _contents_of(item: Any) -> list[Contents]:
+    if isinstance(item, Versioned):
+        return [contents(item)]
     own = [contents(item)] if isinstance(item, CONTAINERS) else []
     return [*own, contents(vars(item))] if hasattr(item, "__dict__") else own
 
@@ -117,18 +135,21 @@ class Aliases:
                 copy.before = copy.read()
                 self._shared.add(id(joined.value))
 
+    def add_record(self, record: Any) -> None:
+        """For an item of a list of unknown length, which keeps only its contents. It may be any other."""
+        copy = self._copies.setdefault(id(record), _Copy(record, [], current_location(), []))
+        if not copy.is_record:
+            copy.originals.append(_ANY_RECORD)
+            copy.before = copy.read()
+            self._shared.add(id(record))
+
     def check_copies(self) -> None:
         for copy in self._copies.values():
             if all(now.is_same(then) for now, then in zip(copy.read(), copy.before, strict=True)):
                 continue
             is_intact = all(a.is_same(b) for a, b in zip(_contents_of(copy.value), copy.before, strict=False))
             if not is_intact or sys.getrefcount(copy.value) > 2:  # Otherwise nothing can read it again.
-                raise Refusal(
-                    f"cannot export a write to a {type(copy.value).__name__} that data chose on this line.",
-                    "Write to each object under an `if` of its own, or keep the values in a tensor and "
-                    "index that.",
-                    copy.location,
-                )
+                raise copy.refusal()
 
     def accept_changes(self) -> None:
         """For when export itself has set the objects back, or set them to joined values."""

@@ -54,6 +54,20 @@ class Contents:
         return self.keys == other.keys and all(a is b for a, b in zip(self.values, other.values, strict=True))
 
 
+class Versioned:
+    """A container that paths join as one value, and not entry by entry."""
+
+    def version(self) -> Any:
+        """A copy that nothing changes. It is the same object until the container changes."""
+        raise NotImplementedError
+
+    def revert(self, version: Any) -> None:
+        raise NotImplementedError
+
+    def held(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
 class Attribute:
     """One global, or one attribute of a class or a tensor. `owner` is a namespace or a class."""
@@ -160,6 +174,8 @@ def _read_slot(member: Any, owner: Any) -> Any:
 
 
 def contents(holder: Any) -> Contents:
+    if isinstance(holder, Versioned):
+        return Contents(None, [holder.version()])
     if isinstance(holder, dict):
         return Contents(list(dict.keys(holder)), list(dict.values(holder)))
     if isinstance(holder, set):
@@ -183,7 +199,9 @@ def contents(holder: Any) -> Contents:
 
 
 def refill(holder: Any, new: Contents) -> None:
-    if isinstance(holder, dict):
+    if isinstance(holder, Versioned):
+        holder.revert(new.values[0])
+    elif isinstance(holder, dict):
         # A subclass may forbid changes, or mirror them in attributes, which are refilled by themselves.
         base: Any = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else dict
         base.clear(holder)

@@ -77,6 +77,7 @@ class ObjectSnapshot:
         self.functions: dict[tuple[int, int], Function] = {}  # those that have run
         # Whether to leave alone what caches and installed libraries note for themselves.
         self.spares_caches = False
+        self.set_aside: Sequence[list[Any]] = ()  # lists of which the program has been given copies
         self._names = set(_IMPLICIT)
         self._namespaces: dict[int, _Namespace] = {}
         self._tensors: list[_Namespace] = []
@@ -159,6 +160,9 @@ class ObjectSnapshot:
             return ()
         if kind in CONTAINERS:
             return self._save(item)
+        if issubclass(kind, holders.Versioned):
+            self._save(item)
+            return item.held()
         if issubclass(kind, torch.Tensor):
             self._tensors.append(_Namespace(vars(item), vars(item), dict(vars(item))))
             return ()
@@ -224,6 +228,11 @@ class ObjectSnapshot:
     @property
     def held_iterators(self) -> list[Any]:
         return [each for each, _ in self._iterators]
+
+    def count_references(self, item: Any) -> int:
+        """Those that are only there so that it can be put back."""
+        saved = [*(each.values for each in self.before.values()), *self.set_aside]
+        return sum(value is item for values in saved for value in values) + (id(item) in self.reached)
 
     def moved_iterators(self) -> list[Any]:
         return [each for each, before in self._iterators if iterators.position(each) != before]

@@ -13,6 +13,7 @@ import torch
 
 from latebind._control_flow.merge import branching
 from latebind._control_flow.merge.branching import Block, decide
+from latebind._control_flow.merge.growing_list import GrowingList
 from latebind._control_flow.merge.path_state import Cell
 from latebind._control_flow.merge.templates import identity
 from latebind._control_flow.objects import iterators, watching
@@ -206,8 +207,11 @@ class Frame:
         if otherwise is not _nothing:
             branching.branch(self, broke, _nothing, finish)
 
-    def repeat(self, test: Block, body: Block, otherwise: Block = _nothing) -> None:
-        """`while`: steps are unrolled for as long as the test is decided while tracing."""
+    def repeat(self, test: Block, body: Block, otherwise: Block = _nothing, operands: Any = None) -> None:
+        """`while`: steps are unrolled for as long as the test is decided while tracing.
+
+        `operands` closes over the variables of a test that only compares them.
+        """
         outcomes = []
 
         def recorded_test() -> Any:
@@ -218,12 +222,18 @@ class Frame:
             self._step(body)
             return self._goes_on(recorded_test)
 
+        def step_knowing_test() -> Any:
+            cells = operands.__closure__ if operands else ()
+            if cells and all(isinstance(read_cell(x), torch.Tensor | torch.SymInt | int) for x in cells):
+                branching.note(truth(test()))
+            return step()
+
         with self._own_flags():
             condition = recorded_test()
             while condition is True:
                 condition = step()
             if condition is not False:
-                branching.loop(self, condition, step)
+                branching.loop(self, condition, step_knowing_test)
                 if all(outcome is True for outcome in outcomes):
                     self._know_set(self._broke.cell_contents)
             self._end_loop(otherwise)
@@ -325,16 +335,20 @@ class Frame:
     def collect(self, items: Any, each: Callable[[Any], tuple[Block, Block]]) -> list[Any]:
         def add(item: Any) -> None:
             test, value = each(item)
-            inner.branch(test(), lambda: append(value()), _nothing)
+            tests.append(test())
+            inner.branch(tests[-1], lambda: append(value()), _nothing)
 
         def append(value: Any) -> None:
             read(collected.cell_contents, "this list").append(read(value, "this list's item"))
 
-        inner = Frame()
+        inner, tests, counted = Frame(), list[Any](), as_counted(items)
         inner._shared, inner._arguments = (*self._shared, *self._own), self._arguments
         with inner._variable([]) as collected:
             inner.iterate(items, add)
-            return read(collected.cell_contents, "this list")
+            result = read(collected.cell_contents, "this list")
+        if isinstance(result, GrowingList) and has_late_length(counted) and all(x is True for x in tests):
+            result.length = counted.length - len(result.tail)  # type: ignore[union-attr, operator]
+        return result
 
     def generate(self, items: Any, each: Callable[[Any], tuple[Block, Block]]) -> Any:
         return Generated(self, iter_(resolved(items)), each)

@@ -30,7 +30,7 @@ def truth(value: Any) -> Any:
     if isinstance(value, GrowingList):
         value = value.size()
     elif isinstance(value, Tensor) and is_traced(value):
-        value = (value if value.dtype == torch.bool else value != 0).item()
+        value = active.get().test(value if value.dtype == torch.bool else value != 0)
     if not isinstance(value, SYMBOLIC):
         return bool(value)
     return decide(value if isinstance(value, torch.SymBool) else value != 0)
@@ -124,6 +124,8 @@ def refuse_identity() -> NoReturn:
 
 
 def eq(first: Any, second: Any) -> Any:
+    if isinstance(first, GrowingList) or isinstance(second, GrowingList):
+        return first == second
     are_alike = any(isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list))
     if not (are_alike and (_holds_symbols(first) or _holds_symbols(second))):
         return first == second

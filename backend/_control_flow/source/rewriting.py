@@ -201,9 +201,12 @@ class _Function(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> Any:
         if self.stays_native(node):
             return self.generic_visit(node)
+        names = {each.id for each in ast.walk(node.test) if isinstance(each, ast.Name)}
+        can_repeat = syntax.only_compares(node.test) and names <= self.readable
+        operands = f", operands=lambda: [{', '.join(sorted(names))}]" if can_repeat else ""
         test = self.statements("return TEST", node, TEST=self.test(node.test))
         bodies = [test, self.block(node.body), *self.loop_else(node)]
-        return self.with_blocks("FRAME.repeat({})", node, bodies)
+        return self.with_blocks(f"FRAME.repeat({{}}{operands})", node, bodies)
 
     def visit_For(self, node: ast.For) -> Any:
         if self.stays_native(node):

@@ -75,6 +75,16 @@ def always_exits(body: Sequence[ast.stmt]) -> bool:
     )
 
 
+def only_compares(node: ast.AST) -> bool:
+    """Whether it is like `a < b` or `(a < b).any()`, which has no effect if these are numbers or tensors."""
+    match node:
+        case ast.Call(ast.Attribute(inner, "any" | "all"), [], []) | ast.UnaryOp(ast.Not(), inner):
+            return only_compares(inner)
+        case ast.Compare(left, [_], [right]):
+            return all(isinstance(each, ast.Name | ast.Constant) for each in (left, right))
+    return False
+
+
 def copy_of(tree: ast.AST) -> ast.AST:
     """`copy.deepcopy` would exceed the recursion limit on a long `elif` chain."""
     nodes = list(ast.walk(tree))
