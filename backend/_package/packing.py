@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from latebind._package.container import Json
-from latebind.lowering.analysis.packed_weights import Part, packed_parts
+from latebind.lowering.analysis.packed_weights import packed_parts
 from latebind.lowering.tensor_ir import ir
+from latebind.lowering.tensor_ir.values import Part
 
 
 def count_packings(methods: Sequence[tuple[Json, ir.Program]]) -> None:

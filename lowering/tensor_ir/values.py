@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -93,3 +94,20 @@ def dense_order(shape: Sequence[Size], strides: Sequence[Size]) -> tuple[int, ..
 
 def same_strides(shape: Sequence[Size], first: Sequence[Size], second: Sequence[Size]) -> bool:
     return all(extent == 1 or a == b for extent, a, b in zip(shape, first, second, strict=True))
+
+
+class Part(NamedTuple):
+    """Elements of a weight, in the order in which they are read."""
+
+    offset: Size
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+
+def part_of(value: Value) -> Part | None:
+    """None unless it lies in a frozen argument, at a place that is known now."""
+    shape, strides = value.shape, value.strides or ()
+    if value.rank == 3 and (shape[0] == 1 or strides[0] == 0):  # one matrix, whatever the batch
+        shape, strides = shape[1:], strides[1:]
+    is_fixed = not any(size.free_symbols for size in (value.offset, *shape, *strides))
+    return Part(value.offset, shape, strides) if is_fixed and storage_of(value).first.frozen else None

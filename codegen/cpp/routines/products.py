@@ -6,9 +6,8 @@ from typing import Any
 
 from latebind.codegen.cpp.routines.epilogue import epilogue_argument
 from latebind.codegen.cpp.routines.registry import Host, optional, prints_call
-from latebind.lowering.analysis.packed_weights import part_of
 from latebind.lowering.tensor_ir import ir
-from latebind.lowering.tensor_ir.values import Value
+from latebind.lowering.tensor_ir.values import Value, part_of
 
 
 @prints_call
