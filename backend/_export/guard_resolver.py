@@ -39,6 +39,7 @@ class GuardResolver:
         self.inside_pytorch = False
         self.requests: list[NeedsConversion] = []
         self.notices: dict[str, None] = {}
+        self._answers: dict[tuple[types.CodeType, int], Any] = {}  # the last guess at each instruction
 
     def resolve(self, guard: Any) -> Any:
         is_condition = not isinstance(guard, sympy.Expr)
@@ -63,7 +64,13 @@ class GuardResolver:
         values |= {symbol: sympy.Integer(x.example) for symbol, x in self.inputs.symbols.items()}
         if sum(each.code is request.code for each in self.requests) > _MOST_GUESSES:
             raise request
-        return guard.xreplace(values)
+        value = guard.xreplace(values)
+        if isinstance(guard, sympy.Expr) or guard.free_symbols <= self.inputs.symbols.keys():
+            return value
+        # A loop may go on for as long as this test on data has one answer, so the answers alternate.
+        place = frame.f_code, frame.f_lasti
+        self._answers[place] = ~self._answers[place] if place in self._answers else value
+        return self._answers[place]
 
     def _narrow(self, guard: Any, is_condition: bool) -> Any:
         """Its value for the example, where a hint such as Dim.AUTO leaves it to tracing to find the range."""

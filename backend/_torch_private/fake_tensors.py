@@ -20,6 +20,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 from torch.utils._traceback import CapturedTraceback
 
+from latebind._torch_private.logs import without_shape_errors
 from latebind._torch_private.patches.gate import hooks_enabled
 from latebind._torch_private.symbols import Size
 from latebind.lowering.torch_private import SYMBOLIC, formula
@@ -66,6 +67,7 @@ class FakeEnv:
             tracing(TracingContext(self.mode)),
             _compiling_state_context(),
             enable_python_dispatcher(),
+            without_shape_errors(),
             self.mode,
         ):
             yield
@@ -113,7 +115,9 @@ class FakeEnv:
             for fact in facts:
                 if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol:
                     implied[fact.lhs] = fact.rhs
-            answer = env._maybe_evaluate_static(condition.xreplace(implied))
+            condition = condition.xreplace(implied)
+            ranges = tuple((x, _narrowed(x, self.bounds(x), facts)) for x in condition.free_symbols)
+            answer = env._maybe_evaluate_static(condition, var_to_range=ranges)
         return None if answer is None else bool(answer)
 
     def identify(self, symbol: sympy.Symbol, value: Any) -> None:
@@ -139,6 +143,22 @@ class FakeEnv:
         with hooks_enabled(), self.unrecorded(), self.shape_env.suppress_guards():
             fake = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
             return fake if isinstance(start, int) and start == 0 else fake.as_strided(sizes, strides, start)
+
+
+def _narrowed(symbol: sympy.Symbol, bounds: Any, facts: Sequence[Any]) -> Any:
+    """An integer's bounds, given the facts that compare it with a constant."""
+    low, high = bounds.lower, bounds.upper
+    for fact in facts:
+        if not (symbol.is_integer and fact.is_Relational):
+            continue
+        fact = fact if fact.lhs == symbol else fact.reversed
+        if fact.lhs != symbol or not fact.rhs.is_Integer:
+            continue
+        if fact.rel_op in (">", ">=") or (fact.rel_op == "!=" and fact.rhs == low):
+            low = max(low, fact.rhs + int(fact.rel_op != ">="))
+        elif fact.rel_op in ("<", "<="):
+            high = min(high, fact.rhs - int(fact.rel_op == "<"))
+    return ValueRanges(low, high) if symbol.is_integer and low <= high else bounds
 
 
 def forget_value(fake: Any) -> None:

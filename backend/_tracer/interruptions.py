@@ -64,6 +64,11 @@ class CannotRejoin(Refusal):
     """Paths leave an object in states that no single one can stand for. Rejoining them later may serve."""
 
 
+def will_trace_again() -> bool:
+    """Whether this trace goes on only to find more functions to convert."""
+    return any(isinstance(each, NeedsConversion) for each in raised.get([]))
+
+
 @functools.cache
 def is_program_file(file: str) -> bool:
     if file.startswith(_STANDARD) and "site-packages" not in file:

@@ -28,6 +28,17 @@ def always_takes_a_step(x):
     return torch.cat(rows) if len(rows) > 0 else None
 
 
+def keeps_a_list_that_is_not_empty(x):
+    values = x[x > 0].tolist()
+    if not values:
+        return x
+    if x.sum() > 5:
+        values.append(1.0)
+    else:
+        values[-1] += 1
+    return torch.tensor(values) if len(values) >= 1 else None
+
+
 def updates_between_the_tests(x):
     count, limit = (x > 0).sum(), (x < 2).sum()
     if count < limit:
@@ -51,6 +62,7 @@ def compares_a_nan(x):
         asks_again_in_other_words,
         knows_the_test_of_its_loop,
         always_takes_a_step,
+        keeps_a_list_that_is_not_empty,
         updates_between_the_tests,
         compares_a_nan,
     ],

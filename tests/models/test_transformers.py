@@ -1,5 +1,6 @@
 """A tiny model of transformers with random weights."""
 
+import pytest
 import torch
 import transformers
 from export.harness import Lowered, varying
@@ -74,3 +75,16 @@ def test_a_loop_fills_the_librarys_cache_for_as_long_as_the_caller_allows():
         return ids
 
     check_exported(write, [(tokens(n)[0], torch.tensor(budget)) for n, budget in ((4, 5), (1, 1), (3, 0))])
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_whisper_splits_its_tokens_into_segments():
+    config = transformers.WhisperConfig(
+        vocab_size=16, num_mel_bins=4, d_model=8, max_source_positions=6, max_target_positions=16,
+        encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=8, pad_token_id=0, eos_token_id=1,
+        decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8, bos_token_id=2,
+        decoder_start_token_id=2, begin_suppress_tokens=None, init_std=0.5,
+    )  # fmt: skip
+    net = transformers.WhisperForConditionalGeneration(config).eval()
+    check_exported(lambda x: net.generate(x, max_new_tokens=5), [(torch.randn(1, 4, 12),) for _ in range(3)])

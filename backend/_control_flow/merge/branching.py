@@ -18,7 +18,7 @@ from latebind._control_flow.objects import watching
 from latebind._control_flow.values import Missing
 from latebind._torch_private.fake_tensors import formula
 from latebind._tracer.interface import Region, Tracer, active
-from latebind._tracer.interruptions import CannotRejoin, Refusal
+from latebind._tracer.interruptions import CannotRejoin, Refusal, will_trace_again
 from latebind.lowering.errors import Location
 
 Block = Callable[[], Any]
@@ -215,6 +215,10 @@ def _loop(function: FunctionState, condition: Any, step: Block) -> None:
             return
         outcomes.append(outcome)
         wider = state.plan(outcomes)
+        if will_trace_again():  # Stand-ins for the results spare this trace the further passes.
+            _, start = state.hand_on(wider, state.initial)
+            state.receive(wider, tracer.start_loop_body(state.new_tensors(wider)), [start])
+            return
         if wider != plan:
             plan, origins = wider, []
             continue

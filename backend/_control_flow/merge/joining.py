@@ -267,6 +267,8 @@ class Joiner:
             layout = common_layout([x for each in self._read(layouts_in, values) for x in each or ()])
         except Unlike:
             raise Mismatch(lists, _LIST_ITEMS) from None
+        if not fields_in(layout):
+            raise Mismatch(lists, _LIST_ITEMS)
         sources = [each for each in values if each is not Missing.IGNORED]
         key = ("records", *map(id, sources))
         count = self._varying(key, self._least_length(lists))

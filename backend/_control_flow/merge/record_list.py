@@ -207,6 +207,7 @@ class RecordList(GrowingList):
 
             columns = [Column(each.elements, part(each.places)) for each in whole.columns]
             return RecordList(whole.layout, part(whole.head), columns)
+        index = index.item() if isinstance(index, Tensor) else index
         require((index >= -self.size()) & (index < self.size()), "list index out of range", IndexError)
         pairs = zip(whole.columns, fields_in(whole.layout), strict=True)
         return _build(whole.layout, (column.item(kind, index) for column, kind in pairs))

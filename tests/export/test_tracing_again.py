@@ -1,0 +1,39 @@
+"""A trace that finds a function to convert is thrown away, so it has to be short and quiet."""
+
+import logging
+
+import pytest
+import torch
+from export.outcomes import assert_followed, export
+
+import latebind
+
+
+def is_small(x):
+    if x.abs().sum() < 1:  # noqa: SIM103
+        return True
+    return False
+
+
+def test_a_guess_does_not_keep_a_loop_going(capsys):
+    def halve(x):
+        while not is_small(x):
+            print("step")
+            x = x / 2
+        return x
+
+    export(halve)
+    assert capsys.readouterr().out.count("step") < 15
+    assert_followed(halve)
+
+
+def test_an_error_of_a_shape_function_is_not_logged():
+    logger, records = logging.getLogger("torch._subclasses.fake_tensor"), []
+    logger.addHandler(handler := logging.Handler(logging.ERROR))
+    handler.emit = records.append
+    try:
+        with pytest.raises(latebind.CaptureError, match="at least one tensor"):
+            export(lambda x: x if x[0] > 0 else torch.cat([]))
+    finally:
+        logger.removeHandler(handler)
+    assert not records
