@@ -72,6 +72,8 @@ def packaged(model, names, example, path):
 @torch.no_grad()
 def test_a_weight_is_dropped_only_when_nothing_can_read_it(tmp_path):
     model = Uses()
+    model.both_ways.copy_(model.both_ways.half())  # These two are packed in 16 bits.
+    model.late.copy_(model.late.bfloat16())
     path = packaged(model, ["products", "others"], (torch.randn(3, 96),), tmp_path / "uses.lbp")
     counts = {each["name"]: each["packings"] for each in read(path).manifest["weights"] if "packings" in each}
     assert counts == {"only": 1, "both_ways": 2, "narrow": 2, "late": 3}

@@ -42,14 +42,19 @@ def packers(request: pytest.FixtureRequest) -> Kernels:
     return Kernels(SOURCE, FLOATS, floats_in_xnnpack=request.param)
 
 
-def operand(layout: str, batch: int, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+def operand(
+    layout: str, batch: int, rows: int, columns: int, dtype: torch.dtype, scale: int = 1
+) -> torch.Tensor:
+    def values(*shape):
+        return integers(*shape, dtype=dtype) * scale
+
     if layout == "columns":
-        return fenced(integers(batch, columns, rows, dtype=dtype).mT)
+        return fenced(values(batch, columns, rows).mT)
     if layout == "spaced":
-        return fenced(integers(batch, rows + 1, 2 * columns, dtype=dtype)[:, :rows, ::2])
+        return fenced(values(batch, rows + 1, 2 * columns)[:, :rows, ::2])
     if layout == "shared":
-        return fenced(integers(columns, rows, dtype=dtype).T.expand(batch, -1, -1))
-    return fenced(integers(batch, rows, columns, dtype=dtype))
+        return fenced(values(columns, rows).T.expand(batch, -1, -1))
+    return fenced(values(batch, rows, columns))
 
 
 def check(
@@ -116,14 +121,37 @@ def test_sees_a_changed_weight(kernels: Kernels) -> None:
 @pytest.mark.parametrize("right", LAYOUTS)
 def test_frozen_weights_serve_any_row_count(packers: Kernels, batch: int, n: int, k: int, right: str) -> None:
     random.seed(n)
-    for dtype in FLOATS:
-        b, bias = operand(right, batch, k, n, dtype), fenced(integers(n, dtype=dtype))
+    # The scales give weights that fit in bfloat16, in float16 and in neither.
+    for dtype, scale in [(torch.float64, 1), *((torch.float32, scale) for scale in (1, 257, 2049))]:
+        b, bias = operand(right, batch, k, n, dtype, scale), fenced(integers(n, dtype=dtype))
         with packers.weight_cache() as cache:
             for m, left in itertools.product((5, 0, 1, 170), LAYOUTS):
                 a = operand(left, batch, m, k, dtype)
                 check(packers, a, b, bias, cache)
                 if dtype == torch.float32:
                     check(packers, a.clone(), b, bias, cache, finishes=True)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("last", [1e-40, 1 + 2**-20, 70_000.0])
+def test_panels_in_16_bits_give_the_same_bits(kernels: Kernels, half: torch.dtype, last: float) -> None:
+    """The second weight differs from the first in one element of its last matrix, and is packed in full."""
+    narrow = torch.randn(2, 601, 150).to(half).float()
+    narrow[0, :3, 0] = torch.tensor([-0.0, 2**-24, 3 * 2**-20])
+    full = narrow.clone()
+    full[-1, -1, -1] = last
+
+    def product(a, b):
+        out = blank(*a.shape[:2], b.shape[2], dtype=a.dtype)
+        with kernels.weight_cache() as cache:
+            kernels.call("matmul", a.dtype, view(out), view(a), view(b), None, cache, None)
+        return out
+
+    for rows in (1, 4, 6, 7, 50):
+        a = torch.randn(2, rows, 601)
+        assert torch.equal(product(a, narrow)[..., :-1], product(a, full)[..., :-1])
+    picks_last = torch.eye(601)[-1].expand(2, 1, -1)
+    assert product(picks_last, full)[-1, -1, -1] == full[-1, -1, -1]
 
 
 def test_frozen_weights_can_run_in_xnnpack() -> None:

@@ -2,6 +2,7 @@
 // as vectors, from packed panels if b is large. The dot-product kernel reads both along k and packs nothing.
 #include "latebind/kernels/products/gemm.h"
 
+#include "latebind/kernels/products/half_panels.h"
 #include "latebind/simd/tile.h"
 
 namespace lb::gemm {
@@ -248,6 +249,31 @@ void multiply_by_panels(const Product<T>& p, T* workspace) {
   }
 }
 
+template <class T>
+constexpr bool kHasHalves = kSame<T, f32> && halves::kAreFast;
+
+// As multiply_by_panels, and in the same order. Several tiles share a part of b that is widened in the workspace.
+template <class S>
+void multiply_by_halves(const Product<f32>& p, f32* workspace) {
+  constexpr i64 width = kPanelWidth<f32>;
+  const i64 depth = even_block(p.k, kPanelDepth, kWidth<f32>);
+  for (i64 column = 0; column < p.n; column += width) {
+    const Product<f32> columns = p.block(0, p.m, column, lesser(width, p.n - column));
+    for (i64 i = 0; i < p.k; i += depth) {
+      Product<f32> part = columns.terms(i, lesser(depth, p.k - i));
+      if (p.m <= kTileRows && part.n == width) {
+        halves::multiply_few_rows<S>(part);
+        continue;
+      }
+      Prefetcher ahead(part.b.from(part.k, 0).data, ceil_div(width * sizeof(S), ceil_div(p.m, kTileRows)));
+      halves::widen<S>(workspace, part.b.data, part.k);
+      part.b = as_packed<f32>(workspace, part.k);
+      const i64 done = dense_tiles(part, ahead);
+      if (done < p.m) outer_products(part.block(done, p.m - done, 0, part.n), 0, ahead);
+    }
+  }
+}
+
 // Packs b in blocks that stay in L2, and each tile's rows of a meet all of a block.
 template <class T>
 void multiply_by_blocks(const Product<T>& p, T* workspace) {
@@ -268,7 +294,20 @@ void multiply_by_blocks(const Product<T>& p, T* workspace) {
 }  // namespace
 
 template <class T>
-void pack(T* panels, Matrix<T> b, i64 k, i64 n) {
+bool fits(Format format, Matrix<T> b, i64 k, i64 n) {
+  if constexpr (kHasHalves<T>) {
+    if (format == Format::kBfloat16) return halves::fits<bf16>(b, k, n);
+    if (format == Format::kFloat16) return halves::fits<f16>(b, k, n);
+  }
+  return format == Format::kFull;
+}
+
+template <class T>
+void pack(T* panels, Matrix<T> b, i64 k, i64 n, [[maybe_unused]] Format format) {
+  if constexpr (kHasHalves<T>) {
+    if (format == Format::kBfloat16) return halves::pack<bf16>(panels, b, k, n);
+    if (format == Format::kFloat16) return halves::pack<f16>(panels, b, k, n);
+  }
   constexpr int width = kPanelWidth<T>;
   i64 column = 0;
   if (b.column_stride == 1) {  // several rows at a time, to read and write in long runs
@@ -300,6 +339,10 @@ template <class T>
 void multiply(const Product<T>& p, T* workspace) {
   if (p.m == 0 || p.n == 0) return;
   if (p.k == 0) return multiply_in_place(p);
+  if constexpr (kHasHalves<T>) {
+    if (p.format == Format::kBfloat16) return multiply_by_halves<bf16>(p, workspace);
+    if (p.format == Format::kFloat16) return multiply_by_halves<f16>(p, workspace);
+  }
   if (p.is_packed) return multiply_by_panels(p, workspace);
   if (prefers_dot(p)) return multiply_by_dots(p);
   if (p.b.column_stride == 1 || p.n == 1) {
@@ -314,10 +357,11 @@ void multiply(const Product<T>& p, T* workspace) {
   p.goes_by_panels() ? multiply_by_panels(p, workspace) : multiply_by_blocks(p, workspace);
 }
 
-#define LB_INSTANTIATE(T)                             \
-  template void pack(T*, Matrix<T>, i64, i64);        \
-  template i64 workspace_size<T>(i64, i64);           \
-  template void multiply_in_place(const Product<T>&); \
+#define LB_INSTANTIATE(T)                              \
+  template bool fits(Format, Matrix<T>, i64, i64);     \
+  template void pack(T*, Matrix<T>, i64, i64, Format); \
+  template i64 workspace_size<T>(i64, i64);            \
+  template void multiply_in_place(const Product<T>&);  \
   template void multiply(const Product<T>&, T*);
 LB_FOR_FLOATS(LB_INSTANTIATE)
 

@@ -46,13 +46,16 @@ bool multiply_in_blas(lb_host* host, const Batch<T>& batch) {
 }
 
 // With few rows, a weight that no cache holds takes as long as reading it does. So a second copy gains nothing
-// for one such as a language model's last layer, whose original is also its table of embeddings.
+// for one such as a language model's last layer, whose original is also its table of embeddings, unless that
+// copy is half the size. One column is enough to guess that by.
 template <class T>
 bool is_better_unpacked(lb_host* host, const gemm::Product<T>& p) {
   constexpr i64 kMostRows = 6, kLeastBytes = 16 << 20;
   if (p.m > kMostRows || p.b.row_stride != 1 || p.n * p.k * i64(sizeof(T)) < kLeastBytes) return false;
   lb_shared_panels* const shared = shared_panels(host);
-  return shared && shared->keeps_original(shared, p.b.data);
+  const auto sample_fits = [&](gemm::Format format) { return gemm::fits(format, p.b.from(0, p.n / 2), p.k, 1); };
+  return shared && shared->keeps_original(shared, p.b.data) && !sample_fits(gemm::Format::kBfloat16) &&
+         !sample_fits(gemm::Format::kFloat16);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ void multiply_in_threads(lb_host* host, const Batch<T>& batch, const Epilogue& e
   const int threads = batch.threads(host);
   const int each = batch.count % threads == 0 || batch.count >= 4 * threads ? 1 : threads;
   const auto blocks = Blocks::of(p, each);
-  const i64 workspace = p.is_packed ? 0 : workspace_size<T>(blocks.columns, p.k);
+  const i64 workspace = p.needs_workspace() ? workspace_size<T>(blocks.columns, p.k) : 0;
   const Scratch<T> workspaces(host, threads * workspace);
   // Small products are handed out in runs.
   const i64 run = blocks.count > 1 ? 1 : ceil_div(batch.count, 16 * threads);

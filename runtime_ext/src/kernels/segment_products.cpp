@@ -52,7 +52,7 @@ void segment_matmul(lb_host* host, View<T, 2> out, View<const T, 2> rows, View<c
   gemm::Batch<T> batch{{m, n, k, out.data, n, last_matrix(rows), last_matrix(matrices)}, count, 0,
                        matrices.stride[0]};
   const auto multiply_all = [&] {
-    const i64 workspace = batch.first.is_packed ? 0 : gemm::workspace_size<T>(n, k);
+    const i64 workspace = batch.first.needs_workspace() ? gemm::workspace_size<T>(n, k) : 0;
     multiply_side_by_side<T>(host, count, workspace, [&](i64 index) {
       Product<T> p = batch.first.block(offsets[index], offsets[index + 1] - offsets[index], 0, n);
       p.b.data += index * batch.b_stride;

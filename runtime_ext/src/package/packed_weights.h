@@ -16,8 +16,8 @@ namespace lb::package {
 class PackedWeights : public lb_shared_panels {
  public:
   PackedWeights() {
-    get = [](lb_shared_panels* self, const lb_panel_layout* layout, size_t bytes, Fill fill, const void* closure) {
-      return static_cast<PackedWeights*>(self)->find_or_pack(*layout, bytes, fill, closure);
+    get = [](lb_shared_panels* self, const lb_panel_layout* layout, lb_packer packer) {
+      return static_cast<PackedWeights*>(self)->find_or_pack(*layout, packer);
     };
     keeps_original = [](lb_shared_panels* self, const void* data) {
       const Original* original = static_cast<PackedWeights*>(self)->holding(data);
@@ -37,10 +37,9 @@ class PackedWeights : public lb_shared_panels {
   }
 
  private:
-  using Fill = void (*)(void*, const void*);
-
   struct Copy {
     lb_panel_layout layout;
+    int32_t format;
     Bytes panels;
   };
 
@@ -59,28 +58,29 @@ class PackedWeights : public lb_shared_panels {
     return address < original.blob.data + original.blob.size ? &original : nullptr;
   }
 
-  const void* find_or_pack(const lb_panel_layout& layout, size_t bytes, Fill fill, const void* closure) {
+  lb_panels find_or_pack(const lb_panel_layout& layout, lb_packer packer) {
     Original* const original = holding(layout.data);
-    if (!original) return nullptr;
+    if (!original) return {};
     const Lock lock(mutex_);
     for (const Copy& copy : original->copies)
-      if (memcmp(&copy.layout, &layout, sizeof layout) == 0) return copy.panels.get();
-    Bytes panels = allocate_bytes(bytes);
+      if (memcmp(&copy.layout, &layout, sizeof layout) == 0) return {copy.panels.get(), copy.format};
+    int32_t format = 0;
+    Bytes panels = allocate_bytes(packer.measure(packer.closure, &format));
     if (!panels) return keep(*original);
-    fill(panels.get(), closure);
+    packer.fill(packer.closure, format, panels.get());
     try {
-      original->copies.push_back({layout, std::move(panels)});
+      original->copies.push_back({layout, format, std::move(panels)});
     } catch (const std::bad_alloc&) {
       return keep(*original);
     }
     if (original->copies.size() == original->packings && !original->is_pinned) release(original->blob);
-    return original->copies.back().panels.get();
+    return {original->copies.back().panels.get(), format};
   }
 
   // The caller will pack the original by itself, outside the lock.
-  static const void* keep(Original& original) {
+  static lb_panels keep(Original& original) {
     original.is_pinned = true;
-    return nullptr;
+    return {};
   }
 
   // The pages that it shares with its neighbours stay.

@@ -11,12 +11,16 @@ namespace lb::gemm {
 // A few rows take as long as reading b does, however little they compute.
 inline double work_of(i64 m, i64 n, i64 k) { return double(m + 3) * double(n + 3) * double(k + 1) / 8 + 50; }
 
-// A packed weight, in memory of its own unless it is `shared`.
+// A packed weight, in memory of its own unless the host has it.
 template <class T>
 struct Panels : WeightCache::Entry {
-  Panels(const T* shared, i64 count) : own(shared ? 0 : count), elements(shared ? shared : own.get()) {}
+  Panels(lb_panels shared, i64 count)
+      : own(shared.data ? 0 : count),
+        elements(shared.data ? static_cast<const T*>(shared.data) : own.get()),
+        format(Format(shared.format)) {}
   HeapArray<T> own;
   const T* elements;
+  Format format;
 };
 
 template <class T>
@@ -48,34 +52,49 @@ struct Batch {
   // Makes b its packed copy in the cache, which stays alive as long as the result does.
   WeightCache::Use<Panels<T>> pack_once(lb_host* host, WeightCache& cache) {
     auto packed = cache.get<Panels<T>>(key(), [&] {
-      const T* const shared = pack_in_host(host);
-      auto* const made = new Panels<T>(shared, matrices() * matrix_size());
-      if (!shared) pack_into(made->own);
+      if (const lb_panels shared = pack_in_host(host); shared.data) return new Panels<T>(shared, 0);
+      const Format format = narrowest_format();
+      auto* const made = new Panels<T>({nullptr, i32(format)}, matrices() * matrix_size(format));
+      pack_into(made->own, format);
       return made;
     });
-    first.b = as_packed<T>(packed->elements, first.k), first.is_packed = true;
-    if (b_stride) b_stride = matrix_size();
+    first.b = as_packed<T>(packed->elements, first.k, packed->format);
+    first.is_packed = true, first.format = packed->format;
+    if (b_stride) b_stride = matrix_size(packed->format);
     return packed;
   }
 
-  i64 matrix_size() const { return packed_size<T>(first.n, first.k); }
+  i64 matrix_size(Format format) const { return packed_size<T>(first.n, first.k, format); }
 
-  void pack_into(T* panels) const {
-    Matrix<T> b = first.b;
-    for (i64 index = 0; index < matrices(); ++index, b.data += b_stride)
-      pack(panels + index * matrix_size(), b, first.k, first.n);
+  Format narrowest_format() const {
+    const auto all_fit = [&](Format format) {
+      for (i64 index = 0; index < matrices(); ++index)
+        if (!fits(format, (*this)[index].b, first.k, first.n)) return false;
+      return true;
+    };
+    return all_fit(Format::kBfloat16) ? Format::kBfloat16 : all_fit(Format::kFloat16) ? Format::kFloat16 : Format::kFull;
   }
 
-  const T* pack_in_host(lb_host* host) const {
+  void pack_into(T* panels, Format format) const {
+    for (i64 index = 0; index < matrices(); ++index)
+      pack(panels + index * matrix_size(format), (*this)[index].b, first.k, first.n, format);
+  }
+
+  lb_panels pack_in_host(lb_host* host) const {
     lb_shared_panels* const shared = shared_panels(host);
-    if (!shared) return nullptr;
+    if (!shared) return {};
     const Matrix<T>& b = first.b;
     const lb_panel_layout layout{b.data,  sizeof(T), kPanelWidth<T>, matrices(),     first.k,
                                  first.n, b_stride,  b.row_stride,   b.column_stride};
-    const auto fill = [](void* panels, const void* batch) {
-      static_cast<const Batch*>(batch)->pack_into(static_cast<T*>(panels));
+    const auto measure = [](const void* closure, int32_t* format) -> size_t {
+      const Batch& batch = *static_cast<const Batch*>(closure);
+      *format = i32(batch.narrowest_format());
+      return batch.matrices() * batch.matrix_size(Format(*format)) * sizeof(T);
     };
-    return static_cast<const T*>(shared->get(shared, &layout, matrices() * matrix_size() * sizeof(T), fill, this));
+    const auto fill = [](const void* closure, int32_t format, void* panels) {
+      static_cast<const Batch*>(closure)->pack_into(static_cast<T*>(panels), Format(format));
+    };
+    return shared->get(shared, &layout, {this, measure, fill});
   }
 };
 
@@ -97,7 +116,7 @@ struct Blocks {
   template <class T>
   static Blocks of(const Product<T>& p, int threads) {
     if (!p.goes_by_panels()) return largest(p.m, p.n, threads);
-    return of_panels<T>(p.m, p.n, p.k, threads, p.is_packed ? kLeastRowsToRead : kLeastRowsToPack);
+    return of_panels<T>(p.m, p.n, p.k, threads, p.needs_workspace() ? kLeastRowsToPack : kLeastRowsToRead);
   }
 
   // For a b that is taken a panel at a time: blocks whose rows of a stay in L2, and several for each thread.
