@@ -7,21 +7,23 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch.export import ExportedProgram
 
 from latebind import _pipeline, _progress
 from latebind._dump import Dump
+from latebind._export.flatten import FlatProgram
 from latebind._mobile import delegate, output_planning, pte, schema
 from latebind._package import building, container, cpu_code, machines, summary, undo
-from latebind.codegen.cpp import print_program
+from latebind.codegen.cpp import CppProgram, print_program
 from latebind.lowering.errors import CompileError
 from latebind.lowering.tensor_ir import ir
 
 
 @_progress.stage("building for ExecuTorch")
 def to_executorch(
-    program: ExportedProgram,
+    program: ExportedProgram | Mapping[str, ExportedProgram],
     path: str | os.PathLike[str],
     target: str = "cpu",
     *,
@@ -30,48 +32,45 @@ def to_executorch(
     """Compiles `program` for ExecuTorch, and reports on stderr what memory it planned.
 
     For "model.pte" it also writes "libmodel.so", which holds the code, and "model-sources/", a CMake project
-    that builds that library with any other toolchain.
+    that builds that library with any other toolchain. A dict of programs from one model gives a method for
+    each, and these share their weights and state.
 
     An output has room for its proven bound. `capacity` is the room for those that have none, in rows: the
     product of the sizes that vary. A dict sets it by the output's name, with `None` for the rest.
     """
     path = Path(path)
-    building.check_request("to_executorch", program, path)
+    programs = building.requested("to_executorch", program, path)
+    version = pte.NAMED_METHODS if isinstance(program, Mapping) else pte.ONE_PROGRAM
     if target not in machines.TARGETS:
         problem = f"latebind cannot convert for target={target!r}, which is not available."
         raise CompileError(problem, advice='Use "cpu", for machines of this architecture, or "aarch64".')
     machine = machines.for_target(target)
 
     with building.own_errors():
-        flat, blobs = building.flatten(program), container.Blobs()
-        output_planning.require_maxima(flat)
-        dump = Dump(flat.graph)
-        lowered = _pipeline.plan(flat.graph, flat.constant_inputs, cpu_code.target_of(flat), dump.stage)
-        spared = undo.protect_state(flat, lowered, host_may_fail=True)  # An output may exceed its capacity.
-        manifest = building.describe(program, flat, lowered, target, blobs, spared)
-    capacities = output_planning.checked_capacities(capacity, manifest["signature"]["outputs"])
+        flats, blobs = building.flatten_together(programs), container.Blobs()
+        compiled = [_compile(programs[name], flat, target, blobs) for name, flat in flats.items()]
+    methods, lowered, printed = zip(*compiled, strict=True)
+    outputs = [output for each in methods for output in each["signature"]["outputs"]]
+    capacities = output_planning.checked_capacities(capacity, outputs)
     with building.own_errors():
-        outputs = output_planning.plan_outputs(manifest["signature"], lowered, capacities)
-        printed = print_program(lowered)
-        dump.code(printed)
-        model = delegate.Model(machine, printed, manifest)
+        for method, each in zip(methods, lowered, strict=True):
+            method["delegate"] = _for_delegate(method["signature"], each, capacities)
+        manifest = building.manifest_of(methods, list(programs) if version == pte.NAMED_METHODS else None)
+        model = delegate.Model(machine, printed, methods, version)
         code = model.build().read_bytes()
         library, sources = pte.library_beside(path), pte.sources_beside(path)
         manifest["architecture"] = machine.architecture
-        manifest["delegate"] = {
-            "version": pte.PAYLOAD_VERSION,
+        manifest["delegate"] |= {
+            "version": version,
             "model": model.id,
             "level": model.level,
-            "draws": any(isinstance(op, ir.Call) and op.description.draws for op in ir.all_ops(lowered.body)),
             "library": library.name,
             "library_fingerprint": pte.fingerprint(code),
             "sources": sources.name,
-            "outputs": outputs,
-            "planned_bytes": output_planning.planned_bytes(outputs),
         }
         payload = container.serialise(manifest, blobs)
         size = sum(map(len, payload))
-        plan = schema.program(manifest["signature"], outputs, size)
+        plan = schema.program(manifest, size)
         files = {path: [pte.head(plan, size), *payload]}
         files[library] = [code]
         for name, text in model.project(path.stem).items():
@@ -79,6 +78,29 @@ def to_executorch(
     _write_together(files)
     print(summary.conversion_report(path, manifest), file=sys.stderr)
     return path
+
+
+def _compile(
+    program: ExportedProgram, flat: FlatProgram, target: str, blobs: container.Blobs
+) -> tuple[container.Json, ir.Program, CppProgram]:
+    output_planning.require_maxima(flat)
+    dump = Dump(flat.graph)
+    lowered = _pipeline.plan(flat.graph, flat.constant_inputs, cpu_code.target_of(flat), dump.stage)
+    spared = undo.protect_state(flat, lowered, host_may_fail=True)  # An output may exceed its capacity.
+    described = building.describe(program, flat, lowered, target, blobs, spared)
+    dump.code(printed := print_program(lowered))
+    return described, lowered, printed
+
+
+def _for_delegate(
+    signature: container.Json, lowered: ir.Program, capacities: Mapping[Any, int]
+) -> container.Json:
+    outputs = output_planning.plan_outputs(signature, lowered, capacities)
+    return {
+        "draws": any(isinstance(op, ir.Call) and op.description.draws for op in ir.all_ops(lowered.body)),
+        "outputs": outputs,
+        "planned_bytes": output_planning.planned_bytes(outputs),
+    }
 
 
 def _write_together(files: Mapping[Path, Sequence[bytes | memoryview]]) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.metadata
 import json
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,7 +32,6 @@ _REGISTRATION = """\
 #endif
 
 extern "C" {{
-extern const lb_program latebind_program;
 __attribute__((visibility("default"))) lb_python latebind_python_{id} = {{}};
 {declarations}}}
 
@@ -40,29 +41,44 @@ lb_status poll(lb_host*) {{ return lb::delegate::poll_python(latebind_python_{id
 const lb_symbol symbols[] = {{
     {{"lb_poll", reinterpret_cast<void (*)()>(poll)}},
 {symbols}    {{nullptr, nullptr}}}};
-
-const char interface[] =
-{interface};
 }}  // namespace
+"""
+
+_METHOD = """
+static const char interface_{number}[] =
+{interface};
 
 extern "C" {{
-__attribute__((visibility("default"))) lb_model latebind_model_{id} = {{
-    "{id}", &latebind_program, interface, LB_LEVEL, symbols}};
+extern const lb_program {program};
+__attribute__((visibility("default"))) lb_model {model} = {{
+    "{id}", &{program}, interface_{number}, LB_LEVEL, symbols}};
 }}
 
-static const bool registered = lb::delegate::register_model(latebind_model_{id});
+static const bool registered_{number} = lb::delegate::register_model({model}, {version});
 """
 
 
 class Model:
     """Its `id` covers the code and the layout of the weights, but not their values."""
 
-    def __init__(self, machine: machines.Machine, code: CppProgram, manifest: Json) -> None:
-        self._machine, self._source, self._needs = machine, code.source, code.needs
-        self._interface = {name: manifest[name] for name in ("signature", "weights")}
-        self._kernel_files = machine.compiler.files_for(code.source, runtime_ext.SOURCES, code.needs)
+    def __init__(
+        self, machine: machines.Machine, codes: Sequence[CppProgram], methods: Sequence[Json], version: int
+    ) -> None:
+        self._machine, self._version = machine, version
+        self._interfaces = [{name: each[name] for name in ("signature", "weights")} for each in methods]
+        self.id = cache.key_of(*(code.source for code in codes), json.dumps([version, self._interfaces]))[:16]
+        self._source = codes[0].source
+        self._later_sources = [
+            f"#undef latebind_program\n#define latebind_program {self._program(number)}\n{code.source}"
+            for number, code in enumerate(codes[1:], 1)
+        ]
+        self._needs = dataclasses.replace(
+            codes[0].needs,
+            headers=tuple(sorted({header for code in codes for header in code.needs.headers})),
+            float64_routines=any(code.needs.float64_routines for code in codes),
+        )
+        self._kernel_files = machine.compiler.files_for(self._source, runtime_ext.SOURCES, self._needs)
         texts = [path.read_text(encoding="utf-8") for path in self._kernel_files]
-        self.id = cache.key_of(code.source, json.dumps(self._interface))[:16]
         self.level = machine.usual_level
         found = (match[1] or match[2] for text in texts for match in _XNNPACK_FUNCTION.finditer(text))
         self._functions = sorted({f"xnn_{name}" for name in found})
@@ -82,6 +98,10 @@ class Model:
             objects = [
                 pool.submit(lowest.object_file, backend, flags, runtime_ext.SOURCES),
                 pool.submit(lowest.object_file, self._registration(), own, runtime_ext.SOURCES),
+                *(
+                    pool.submit(toolchain.object_file, x, [], runtime_ext.SOURCES)
+                    for x in self._later_sources
+                ),
             ]
         linked = [
             *(str(each.result()) for each in objects),
@@ -100,12 +120,27 @@ class Model:
         folder = self._machine.executorch_libraries()
         return [*(str(folder / name) for name in names), "-Xlinker", f"-rpath=$ORIGIN:{folder}"]
 
+    def _program(self, number: int) -> str:
+        """The symbol of a method's code. The CMake project renames the first."""
+        return f"latebind_program_{self.id}_{number}" if number else "latebind_program"
+
     def _registration(self) -> str:
-        text = json.dumps(self._interface, ensure_ascii=False).replace('{"name": ', '\n{"name": ')
-        return _REGISTRATION.format(
+        common = _REGISTRATION.format(
             id=self.id,
             declarations="".join(f"void {name}();\n" for name in self._functions),
             symbols="".join(f'    {{"{name}", {name}}},\n' for name in self._functions),
+        )
+        return common + "".join(map(self._method_registration, range(len(self._interfaces))))
+
+    def _method_registration(self, number: int) -> str:
+        text = json.dumps(self._interfaces[number], ensure_ascii=False).replace('{"name": ', '\n{"name": ')
+        name = f"{self.id}.{number}" if number else self.id
+        return _METHOD.format(
+            number=number,
+            id=name,
+            model=f"latebind_model_{name.replace('.', '_')}",
+            program=self._program(number),
+            version=self._version,
             interface="\n".join(f"    {syntax.string(line)}" for line in text.split("\n")),
         )
 
@@ -118,6 +153,7 @@ class Model:
             str(path.relative_to(root)): path.read_bytes() for path in sorted({*paths, *self._kernel_files})
         }
         files |= {"program.cpp": self._source.encode(), "model.cpp": self._registration().encode()}
+        files |= {f"program_{n}.cpp": source.encode() for n, source in enumerate(self._later_sources, 1)}
         name = re.sub(r"[^\w.+-]", "_", stem, flags=re.ASCII)
         settings = {
             "NAME": f"latebind_{name}",

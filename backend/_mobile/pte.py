@@ -11,7 +11,7 @@ from pathlib import Path
 from latebind._package import container
 from latebind._package.container import PackageError
 
-PAYLOAD_VERSION = 1
+PAYLOAD_VERSIONS = ONE_PROGRAM, NAMED_METHODS = 1, 2
 LARGEST_SIZE = 2**31 - 1  # ExecuTorch keeps sizes in 32 bits, and its Python binding cuts larger ones.
 # The flatbuffer's root and magic. Then the extended header: its magic and size, the flatbuffer's size,
 # and the segments' place and size.

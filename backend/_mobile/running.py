@@ -16,7 +16,8 @@ from latebind._mobile import pte
 from latebind._mobile.pte import LARGEST_SIZE
 from latebind._mobile.signals import Signals
 from latebind._package import checks, native
-from latebind._package.container import Json
+from latebind._package.container import Json, methods_of
+from latebind._package.contexts import Context, by_reopening
 from latebind._torch_private.allocation import empty_strided_cpu
 
 _CPU = torch.device("cpu")
@@ -45,24 +46,57 @@ class _Model(ctypes.Structure):
 _models: dict[str, tuple[_Model, Signals]] = {}
 
 
-class Method:
-    """From the inputs of the signature to its outputs. Calls take turns, since they share planned memory."""
+class Model:
+    """A file and its library. What is loaded from it reads the weights from its bytes, and so holds it."""
 
     def __init__(self, file: pte.File, path: Path) -> None:
-        self._signature, delegate = file.manifest["signature"], file.manifest["delegate"]
-        if delegate["version"] != pte.PAYLOAD_VERSION:
+        self._file, self._version = file, file.manifest["delegate"]["version"]
+        if self._version not in pte.PAYLOAD_VERSIONS:
             raise RuntimeError(
-                f"its payload has version {delegate['version']}, but latebind reads {pte.PAYLOAD_VERSION}"
+                f"its payload has version {self._version}, but latebind reads up to {pte.NAMED_METHODS}"
             )
         # What `executorch.runtime` wraps. That takes seconds to import, and always clones the outputs.
-        binding = importlib.import_module("executorch.extension.pybindings._C")
-        self._model, self._signals = _load_model(path, delegate)
-        self._file, self._turn = file, threading.Lock()  # The method reads the weights from the file's bytes.
-        self._take_failure()
+        self._binding = importlib.import_module("executorch.extension.pybindings._C")
+        self._model, self.signals = _load_model(path, file.manifest["delegate"])
+
+    def new_context(self) -> Context:
+        described, turn = methods_of(self._file.manifest), threading.Lock()
+        if self._version == pte.ONE_PROGRAM:
+            kind = "a .pte that was not made from a dict of programs"
+            return by_reopening(lambda: Method(self, described[0], self._load("forward")[0], turn), kind)
+        reset, cancel, *loaded = self._load("reset", "cancel", *(each["name"] for each in described))
+
+        def reset_in_turn() -> None:
+            with turn:  # The delegate would wait for a running call with the GIL held, which that call needs.
+                reset((), False)
+
+        methods = [Method(self, *pair, turn) for pair in zip(described, loaded, strict=True)]
+        return Context(methods, reset_in_turn, lambda: cancel((), False))
+
+    def _load(self, *names: str) -> list[Any]:
+        self.take_failure()
         try:
-            self._method = binding._load_program_from_buffer(file.whole).load_method("forward")
+            program = self._binding._load_program_from_buffer(self._file.whole)
+            return [program.load_method(name) for name in names]
         except RuntimeError as error:
-            raise self._take_failure() or error from None
+            raise self.take_failure() or error from None
+
+    def this_thread(self) -> _Thread:
+        return self._model.this_thread().contents
+
+    def take_failure(self) -> Exception | None:
+        failure = self.this_thread()
+        status, failure.status = failure.status, 0
+        message = failure.message.decode(errors="replace")
+        return _EXCEPTIONS.get(status, RuntimeError)(message) if status else None
+
+
+class Method:
+    """From the inputs of the signature to its outputs. A context's calls take turns with its memory."""
+
+    def __init__(self, model: Model, described: Json, method: Any, turn: threading.Lock) -> None:
+        self._signature, delegate = described["signature"], described["delegate"]
+        self._method, self._model, self._turn = method, model, turn
         self._draws = delegate["draws"]
         inputs = self._signature["inputs"]
         self._dtypes = [
@@ -105,8 +139,8 @@ class Method:
                 execute = self._execute_drawing if self._draws else self._method
                 return list(map(_copied, execute(inputs, False)))
             except RuntimeError as error:
-                failure = self._take_failure() or error
-        self._signals.raise_if_interrupted()
+                failure = self._model.take_failure() or error
+        self._model.signals.raise_if_interrupted()
         # ExecuTorch refuses some sizes before the delegate can say what is wrong with them.
         self._checked(
             tuple(x.item() if dtype is None else x for x, dtype in zip(inputs, self._dtypes, strict=True))
@@ -115,22 +149,13 @@ class Method:
 
     def _execute_drawing(self, *arguments: Any) -> list[Any]:
         """Lends PyTorch's generator, so that random numbers follow `torch.manual_seed`."""
-        thread, state = self._model.this_thread().contents, torch.get_rng_state()
+        thread, state = self._model.this_thread(), torch.get_rng_state()
         thread.generator, thread.generator_size = state.data_ptr(), state.nbytes
         try:
             return self._method(*arguments)
         finally:
             thread.generator = None
             torch.set_rng_state(state)
-
-    def _take_failure(self) -> Exception | None:
-        failure = self._model.this_thread().contents
-        status, failure.status = failure.status, 0
-        return (
-            _EXCEPTIONS.get(status, RuntimeError)(failure.message.decode(errors="replace"))
-            if status
-            else None
-        )
 
 
 def _plain(value: Any, name: str) -> torch.Tensor:

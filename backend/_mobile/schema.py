@@ -1,4 +1,4 @@
-"""Writes the flatbuffer of a .pte: one method, `forward`, that is one call of our delegate.
+"""Writes the flatbuffer of a .pte: each of its methods is one call of our delegate.
 
 Each table's fields are listed in the order of ExecuTorch's `program.fbs`, which only ever appends to them.
 ExecuTorch's own writer takes seconds to import, and registers operators and decompositions as it does.
@@ -10,17 +10,22 @@ from collections.abc import Sequence
 
 import flatbuffers
 
-from latebind._mobile import output_planning
-from latebind._package.container import Json
+from latebind._mobile import output_planning, pte
+from latebind._package.container import Json, methods_of
 
-BACKEND = "LatebindBackend"
+_BACKENDS = {pte.ONE_PROGRAM: "LatebindBackend", pte.NAMED_METHODS: "LatebindBackend2"}
+# The methods that the delegate adds to named ones.
+_CONTROLS = [
+    {"name": name, "signature": {"inputs": [], "outputs": []}, "delegate": {"outputs": []}}
+    for name in ("reset", "cancel")
+]
 _SCALAR_TYPES = {
     **{"uint8": 0, "int8": 1, "int16": 2, "int32": 3, "int64": 4, "float16": 5, "float32": 6, "float64": 7},
     **{"complex64": 9, "complex128": 10, "bool": 11, "bfloat16": 15},
 }
 # Members of the unions `KernelTypes` and `InstructionArguments`.
 _NUMBERS, _TENSOR, _DELEGATE_CALL = {"int64": 2, "bool": 3, "float64": 4}, 5, 2
-_IN_SEGMENT = 1
+_INLINE, _IN_SEGMENT = 0, 1
 _OFFSET = "UOffsetTRelative"
 
 # A type, as the builder's methods spell it, and a value.
@@ -73,7 +78,8 @@ class _Writer:
         high, low = divmod(offset, 1 << 32)
         return self.table(memory_id=("Uint32", 1), offset_low=("Uint32", low), offset_high=("Uint32", high))
 
-    def plan(self, signature: Json, rooms: Sequence[Json]) -> Field:
+    def plan(self, method: Json, version: int) -> Field:
+        signature, rooms = method["signature"], method["delegate"]["outputs"]
         given = zip(signature["inputs"], output_planning.input_sizes(signature), strict=True)
         returned = zip(signature["outputs"], rooms, strict=True)
         values = [self.value(each, sizes, None) for each, sizes in given]
@@ -82,9 +88,11 @@ class _Writer:
         inputs, outputs = self.vector("Int32", numbers[:count]), self.vector("Int32", numbers[count:])
         call = self.table(delegate_index=None, args=self.vector("Int32", numbers))
         instruction = self.table(kind=("Uint8", _DELEGATE_CALL), instr_args=call)
-        payload = self.table(location=("Int8", _IN_SEGMENT), index=None)
+        payload = self.table(
+            location=("Int8", _IN_SEGMENT if version == pte.ONE_PROGRAM else _INLINE), index=None
+        )
         return self.table(
-            name=self.string("forward"),
+            name=self.string(method.get("name", "forward")),
             container_meta_type=self.table(inputs=self.string(""), outputs=self.string("")),
             values=self.tables(*values),
             inputs=inputs,
@@ -94,24 +102,31 @@ class _Writer:
             ),
             operators=self.tables(),
             delegates=self.tables(
-                self.table(id=self.string(BACKEND), processed=payload, specs=self.tables())
+                self.table(id=self.string(_BACKENDS[version]), processed=payload, specs=self.tables())
             ),
             # The first is reserved, and an empty tensor too must lie inside the second.
             non_const_buffer_sizes=self.vector("Int64", [0, output_planning.planned_bytes(rooms) + 1]),
         )
 
 
-def program(signature: Json, rooms: Sequence[Json], payload_size: int) -> bytes:
-    """The payload is the file's only segment."""
-    writer = _Writer()
+def program(manifest: Json, payload_size: int) -> bytes:
+    """The payload is the file's only segment. Named methods find it as named data, which is read once."""
+    writer, version, methods = _Writer(), manifest["delegate"]["version"], methods_of(manifest)
+    inline, named = [], None
+    if version == pte.NAMED_METHODS:
+        methods += _CONTROLS
+        inline = [writer.table(data=writer.vector("Uint8", [0]))]
+        named = writer.tables(writer.table(key=writer.string("latebind"), segment_index=None))
     _, root = writer.table(
         version=None,
-        execution_plan=writer.tables(writer.plan(signature, rooms)),
+        execution_plan=writer.tables(*(writer.plan(each, version) for each in methods)),
         constant_buffer=writer.tables(),
-        backend_delegate_data=writer.tables(),
+        backend_delegate_data=writer.tables(*inline),
         segments=writer.tables(writer.table(offset=None, size=("Uint64", payload_size))),
         # One offset, which is a placeholder, means that there are no constants.
         constant_segment=writer.table(segment_index=None, offsets=writer.vector("Uint64", [0])),
+        mutable_data_segments=None,
+        named_data=named,
     )
     writer.builder.Finish(root, b"ET12")
     return bytes(writer.builder.Output())

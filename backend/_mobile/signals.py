@@ -5,7 +5,10 @@ from __future__ import annotations
 import ctypes
 import threading
 
-_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
+_FUNCTIONS = (
+    *("PyGILState_Ensure", "PyGILState_Release", "PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyErr_CheckSignals", "PyErr_Fetch"),
+)
 
 
 class Signals(ctypes.Structure):

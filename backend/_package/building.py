@@ -7,7 +7,7 @@ import errno
 import importlib.metadata
 import importlib.util
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,7 +28,7 @@ from latebind.lowering.targets import Target
 from latebind.lowering.tensor_ir import ir
 
 _DEEPEST = 256  # `kDeepest` in json.h
-_OF_EACH_METHOD = ("name", "signature", "convention", "weights", "code")
+_OF_EACH_METHOD = ("name", "signature", "convention", "weights", "code", "delegate")
 
 
 @_progress.stage("building the package")
@@ -44,30 +44,33 @@ def package(
     only once the new one is whole. Raises `CompileError`, listing them all, if any operators have no native
     code.
     """
-    path, has_names = Path(path), isinstance(program, Mapping) and bool(program)
-    programs: Any = program if has_names else {"forward": program}
-    for name, each in programs.items():
-        methods.check_name(name)
-        check_request("package", each, path)
+    path = Path(path)
+    programs = requested("package", program, path)
     builder, blobs = _builder(target), container.Blobs()
     with own_errors():
-        flats = {name: flatten(each) for name, each in programs.items()}
+        flats = flatten_together(programs)
         if target == "cuda":
             _check_for_cuda(flats.values())
-        if len(flats) > 1:
-            flats = methods.joined(flats, {name: ownership_of(each) for name, each in programs.items()})
         compiled = {
             name: _build(programs[name], flat, builder, target, blobs) for name, flat in flats.items()
         }
         if target != "cuda":
             packing.count_packings(list(compiled.values()))
-    built = [each | ({"name": name} if has_names else {}) for name, (each, _) in compiled.items()]
-    manifest, *others = built
-    if others:
-        manifest["methods"] = [{member: each[member] for member in _OF_EACH_METHOD} for each in others]
+    built = [each for each, _ in compiled.values()]
+    manifest = manifest_of(built, list(programs) if isinstance(program, Mapping) else None)
+    if len(built) > 1:
         manifest["libraries"] = max((each["libraries"] for each in built), key=len)
     container.write(path, manifest, blobs)
     return path
+
+
+def manifest_of(described: Sequence[container.Json], names: Sequence[str] | None) -> container.Json:
+    if names is None:
+        return described[0]
+    manifest, *others = (each | {"name": name} for each, name in zip(described, names, strict=True))
+    if others:
+        manifest["methods"] = [{key: each[key] for key in _OF_EACH_METHOD if key in each} for each in others]
+    return manifest
 
 
 def _build(
@@ -105,6 +108,13 @@ def own_errors() -> Iterator[None]:
         raise CompileError(problem, advice="This is a fault in latebind. Please report it.") from error
 
 
+def flatten_together(programs: Mapping[str, ExportedProgram]) -> dict[str, FlatProgram]:
+    flats = {name: flatten(each) for name, each in programs.items()}
+    if len(flats) == 1:
+        return flats
+    return methods.joined(flats, {name: ownership_of(each) for name, each in programs.items()})
+
+
 def flatten(program: ExportedProgram) -> FlatProgram:
     """Looks at the weights first, since flattening reads them."""
     used = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
@@ -115,16 +125,20 @@ def flatten(program: ExportedProgram) -> FlatProgram:
     return flatten_program(program)
 
 
-def check_request(function: str, program: object, path: Path) -> None:
-    """Finds now what would otherwise fail after compiling."""
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(
-            f"latebind.{function} takes an ExportedProgram, but got {type(program).__name__}."
-            " Call latebind.export(model, args) first."
-        )
+def requested(function: str, program: Any, path: Path) -> Mapping[str, ExportedProgram]:
+    """The programs by name. Finds now what would otherwise fail after compiling."""
+    programs = program if isinstance(program, Mapping) and program else {"forward": program}
+    for name, each in programs.items():
+        methods.check_name(name)
+        if not isinstance(each, ExportedProgram):
+            raise TypeError(
+                f"latebind.{function} takes an ExportedProgram, but got {type(each).__name__}."
+                " Call latebind.export(model, args) first."
+            )
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path.parent))
     container.check_replaceable(path)
+    return programs
 
 
 def describe(

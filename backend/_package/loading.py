@@ -120,8 +120,7 @@ def load(path: str | os.PathLike[str]) -> Package:
     with reading(path):
         if isinstance(file, pte.File):
             _check_architecture(file)
-            open_method = functools.partial(running.Method, file, Path(path).absolute())
-            new_context = functools.partial(by_reopening, open_method, "a .pte")
+            new_context = running.Model(file, Path(path).absolute()).new_context
             return Package(file.manifest, new_context, file.manifest["delegate"]["level"])
         opened = (_open_cuda if file.manifest["target"] == "cuda" else _open_native)(file)
         return Package(file.manifest, *opened)

@@ -23,7 +23,8 @@ def summarise(file: Container) -> str:
     }
     if delegate := manifest.get("delegate"):
         sections["code"] = [f"model {delegate['model']}, in {delegate['library']}, for {delegate['level']}"]
-        return _table(sections | _memory(manifest))
+        others = (_interface(each) | _memory(each) for each in methods[1:])
+        return "\n\n".join(map(_table, [sections | _memory(manifest), *others]))
     sections["code"] = [", ".join(each["level"] for each in manifest["code"])]
     sections["libraries"] = (
         f"{each['name']}, {each['data']['size']:,} bytes" for each in manifest["libraries"]
@@ -44,7 +45,9 @@ def _interface(method: Json) -> dict[str, Iterable[str]]:
 
 def conversion_report(path: Path, manifest: Json) -> str:
     delegate = manifest["delegate"]
-    return _table({"wrote": [f"{path}, {delegate['library']}, {delegate['sources']}/"]} | _memory(manifest))
+    wrote = {"wrote": [f"{path}, {delegate['library']}, {delegate['sources']}/"]}
+    methods = ({"method": _interface(each)["method"]} | _memory(each) for each in methods_of(manifest))
+    return "\n".join(map(_table, [wrote, *methods]))
 
 
 def _memory(manifest: Json) -> dict[str, Iterable[str]]:

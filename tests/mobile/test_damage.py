@@ -44,10 +44,10 @@ def test_any_flipped_bit_or_truncation_is_refused(path):
 def test_a_newer_payload_is_refused(path):
     file, blobs = pte.read(path), container.Blobs()
     blobs.add(file.memory[file.blobs_start : -64])
-    file.manifest["delegate"]["version"] = 2
+    file.manifest["delegate"]["version"] = 3
     newer = path.with_name("newer.pte")
     newer.write_bytes(file.whole[: -len(file.memory)] + b"".join(container.serialise(file.manifest, blobs)))
-    with pytest.raises(latebind.PackageError, match="payload has version 2"):
+    with pytest.raises(latebind.PackageError, match="payload has version 3"):
         latebind.load(newer)
 
 

@@ -58,13 +58,25 @@ def programs_of(model, *names):
 
 
 @pytest.fixture(scope="module")
-def listener(folder):
+def programs():
     programs = programs_of(Listener(), "count", "listen", "forget", "draw", "spin")
-    return latebind.package(programs | {"listen": reloaded(programs["listen"])}, folder / "listener.lbp")
+    return programs | {"listen": reloaded(programs["listen"])}
 
 
-def test_methods_see_each_others_changes(listener):
-    run, model = latebind.load(listener), Listener()
+@pytest.fixture(scope="module")
+def listener(programs, folder):
+    return latebind.package(programs, folder / "listener.lbp")
+
+
+@pytest.fixture(scope="module", params=["package", "pte"])
+def either(request, programs, listener, folder):
+    return (
+        listener if request.param == "package" else latebind.to_executorch(programs, folder / "listener.pte")
+    )
+
+
+def test_methods_see_each_others_changes(either):
+    run, model = latebind.load(either), Listener()
     for name, rows in [("listen", 3), ("listen", 1), ("forget", 0), ("listen", 40), ("listen", 2)]:
         x = torch.randn(rows, 2)
         assert_close(getattr(run, name)(x), getattr(model, name)(x))
@@ -72,8 +84,8 @@ def test_methods_see_each_others_changes(listener):
     assert_close(run(x), model.count(x))
 
 
-def test_a_failed_call_leaves_resized_state_as_it_was(listener):
-    run, x = latebind.load(listener), torch.randn(2, 2)
+def test_a_failed_call_leaves_resized_state_as_it_was(either):
+    run, x = latebind.load(either), torch.randn(2, 2)
     run.listen(x)
     before = run.count(x)
     with pytest.raises(RuntimeError, match="last = x"):
@@ -81,8 +93,8 @@ def test_a_failed_call_leaves_resized_state_as_it_was(listener):
     assert_close(run.count(x), before)
 
 
-def test_contexts_have_state_of_their_own_and_outlive_the_load(listener):
-    run, x = latebind.load(listener), torch.ones(2, 2)
+def test_contexts_have_state_of_their_own_and_outlive_the_load(either):
+    run, x = latebind.load(either), torch.ones(2, 2)
     run.listen(x)
     first, second = run.context(), run.context().context()
     first.listen(x), first.listen(x)
@@ -98,8 +110,8 @@ def test_contexts_have_state_of_their_own_and_outlive_the_load(listener):
     assert listen(x) == 1
 
 
-def test_another_thread_cancels_a_call(listener):
-    run, x = latebind.load(listener), torch.ones(1, 2)
+def test_another_thread_cancels_a_call(either):
+    run, x = latebind.load(either), torch.ones(1, 2)
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(run.spin, x)
         while wait([call], timeout=0.01).not_done:
@@ -116,12 +128,12 @@ def test_methods_and_contexts_from_c(listener, build_c):
     assert subprocess.run([program, listener], timeout=60).returncode == 0
 
 
-def test_a_weight_is_stored_once_and_inspect_lists_each_method(listener, capsys):
-    file = read(listener)
+def test_a_weight_is_stored_once_and_inspect_lists_each_method(either, capsys):
+    file = read(either)
     weights = [*file.manifest["weights"], *file.manifest["methods"][0]["weights"]]
     first, second = (each["data"] for each in weights if each["name"] == "scale")
     assert first == second
-    assert main(["inspect", str(listener)]) == 0
+    assert main(["inspect", str(either)]) == 0
     printed = capsys.readouterr().out
     assert "method     listen\n" in printed
     assert ": float32[?, 2]" in printed

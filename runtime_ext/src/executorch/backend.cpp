@@ -1,5 +1,5 @@
-// The ExecuTorch backend. Every model's library holds a copy, and the first to load serves them all,
-// since ExecuTorch has room for only 16 backends.
+// The ExecuTorch backend. Every model's library holds a copy, and the first to load serves all that have its
+// version of the payload, since ExecuTorch has room for only 16 backends.
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/platform/log.h>
 #include <executorch/runtime/platform/runtime.h>
@@ -14,7 +14,7 @@ namespace et = executorch::runtime;
 // What one library knows of another's backend. A change needs a new name.
 class LatebindBackend : public et::BackendInterface {
  public:
-  static constexpr char kName[] = "LatebindBackend";
+  static const char* name_for(int version) { return version == 1 ? "LatebindBackend" : "LatebindBackend2"; }
   virtual void add(lb_model& model) = 0;
 };
 
@@ -60,6 +60,8 @@ void check_processor(const lb_model& model) {
 
 class Backend final : public LatebindBackend {
  public:
+  explicit Backend(int version) : version_(version) {}
+
   void add(lb_model& model) override {
     model.this_thread = this_thread;
     model.next = models_.load();
@@ -68,15 +70,11 @@ class Backend final : public LatebindBackend {
 
   bool is_available() const override { return true; }
 
-  // ExecuTorch keeps `processed`, which holds the weights, until it has called `destroy`.
-  et::Result<et::DelegateHandle*> init(et::BackendInitContext&, et::FreeableBuffer* processed,
+  et::Result<et::DelegateHandle*> init(et::BackendInitContext& loading, et::FreeableBuffer* processed,
                                        et::ArrayRef<et::CompileSpec>) const override {
-    et::DelegateHandle* handle = nullptr;
+    Handle* handle = nullptr;
     const et::Error error = guarded(et::Error::DelegateInvalidCompatibility, [&] {
-      auto payload = std::make_unique<Payload>(processed->data(), processed->size());
-      const lb_model& model = find(payload->model_id());
-      check_processor(model);
-      handle = new Session(model, std::move(payload));
+      handle = version_ == 1 ? only_method(*processed) : named_method(loading);
     });
     if (error != et::Error::Ok) return error;
     return handle;
@@ -84,31 +82,66 @@ class Backend final : public LatebindBackend {
 
   et::Error execute(et::BackendExecutionContext&, et::DelegateHandle* handle,
                     et::Span<et::EValue*> arguments) const override {
-    return guarded(et::Error::InvalidArgument, [&] { static_cast<Session*>(handle)->run(arguments); });
+    return guarded(et::Error::InvalidArgument, [&] { static_cast<Handle*>(handle)->run(arguments); });
   }
 
-  void destroy(et::DelegateHandle* handle) const override { delete static_cast<Session*>(handle); }
+  void destroy(et::DelegateHandle* handle) const override { delete static_cast<Handle*>(handle); }
 
  private:
+  // ExecuTorch keeps `payload` until it has called `destroy`.
+  Handle* only_method(const et::FreeableBuffer& payload) const {
+    const auto loaded = std::make_shared<LoadedContext>(et::FreeableBuffer(), model_in(payload));
+    return new Session(loaded, loaded->model->methods.front());
+  }
+
+  // Each et::Program has one map of named data, so that tells which methods share a context.
+  Handle* named_method(const et::BackendInitContext& loading) const {
+    const et::NamedDataMap* const data = loading.get_named_data_map();
+    if (!data || !data->get_num_keys().ok() || *data->get_num_keys() != 1)  // merged anew for each method
+      fail(LB_RUNTIME_ERROR, "its methods cannot share their state if it is loaded with a file of external data");
+    const auto loaded = contexts_.get(data, [&] {
+      auto payload = data->get_data("latebind");
+      if (!payload.ok()) fail(LB_RUNTIME_ERROR, "its payload could not be read");
+      auto model = model_in(*payload);
+      return std::make_shared<LoadedContext>(std::move(*payload), std::move(model));
+    });
+    const char* const name = loading.get_method_name();
+    if (strcmp(name, "reset") == 0) return new Control(loaded, &package::Context::reset);
+    if (strcmp(name, "cancel") == 0) return new Control(loaded, &package::Context::cancel);
+    return new Session(loaded, loaded->model->named(name));
+  }
+
+  // Loads from one buffer share their packed weights. Each of them keeps that buffer alive.
+  std::shared_ptr<LoadedModel> model_in(const et::FreeableBuffer& payload) const {
+    return loaded_.get(payload.data(), [&] {
+      return std::make_shared<LoadedModel>(payload.data(), payload.size(), version_,
+                                           [this](const std::string& id) -> const lb_model& { return find(id); });
+    });
+  }
+
   const lb_model& find(const std::string& id) const {
     for (const lb_model* model = models_; model; model = model->next)
-      if (id == model->id) return *model;
+      if (id == model->id) return check_processor(*model), *model;
     fail(LB_RUNTIME_ERROR,
          "this .pte is paired with the wrong library: it needs model %.64s, which no loaded library holds.\n"
          "Link the library that was written beside it, or build that from its sources.",
          id.c_str());
   }
 
+  const int version_;
   std::atomic<lb_model*> models_{nullptr};
+  mutable ByAddress<LoadedModel> loaded_;
+  mutable ByAddress<LoadedContext> contexts_;
 };
 
 }  // namespace
 
-bool register_model(lb_model& model) {
-  auto* backend = static_cast<LatebindBackend*>(et::get_backend_class(LatebindBackend::kName));
+bool register_model(lb_model& model, int version) {
+  const char* const name = LatebindBackend::name_for(version);
+  auto* backend = static_cast<LatebindBackend*>(et::get_backend_class(name));
   if (!backend) {
-    backend = new Backend;  // never destroyed, since methods may outlive this library's static objects
-    if (et::register_backend({LatebindBackend::kName, backend}) != et::Error::Ok) {
+    backend = new Backend(version);  // never destroyed, since methods may outlive this library's static objects
+    if (et::register_backend({name, backend}) != et::Error::Ok) {
       et::runtime_init();
       ET_LOG(Error, "latebind: ExecuTorch has no room for another backend");
       return false;

@@ -35,7 +35,7 @@ struct lb_model {
 
 namespace lb::delegate {
 
-// Also registers the backend with ExecuTorch, unless another model's library has.
-bool register_model(lb_model& model);
+// Also registers the backend for that version of the payload, unless another model's library has.
+bool register_model(lb_model& model, int version);
 
 }  // namespace lb::delegate

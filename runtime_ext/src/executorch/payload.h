@@ -6,16 +6,14 @@
 
 namespace lb::delegate {
 
-constexpr i64 kPayloadVersion = 1;
-
 // Checked bytes, which may be a read-only mapping. They must outlive this.
 class Payload {
  public:
-  Payload(const void* data, size_t size) : file(checked(data, size), size) {
+  Payload(const void* data, size_t size, i64 expected_version = 1) : file(checked(data, size), size) {
     const i64 version = file["delegate"]["version"].integer();
-    if (version != kPayloadVersion)
+    if (version != expected_version)
       fail(LB_RUNTIME_ERROR, "its payload has version %lld, but this delegate reads version %lld",
-           (long long)version, (long long)kPayloadVersion);
+           (long long)version, (long long)expected_version);
   }
 
   const std::string& model_id() const { return file["delegate"]["model"].string(); }

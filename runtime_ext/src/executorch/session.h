@@ -6,10 +6,9 @@
 #include <executorch/runtime/kernel/thread_parallel_interface.h>
 
 #include <algorithm>
+#include <optional>
 
-#include "executorch/model.h"
-#include "executorch/payload.h"
-#include "package/method.h"
+#include "executorch/loaded_model.h"
 #include "package/saved_generator.h"
 
 namespace lb::delegate {
@@ -26,26 +25,42 @@ inline constexpr ScalarType kScalarTypes[LB_OPAQUE] = {
     ScalarType::Int,   ScalarType::Long,   ScalarType::Half,         ScalarType::BFloat16,
     ScalarType::Float, ScalarType::Double, ScalarType::ComplexFloat, ScalarType::ComplexDouble};
 
-// Like a method, it serves one call at a time.
-class Session : lb_host {
+// What ExecuTorch holds for a method.
+struct Handle {
+  virtual ~Handle() = default;
+  // `arguments` are the inputs, then the outputs.
+  virtual void run(executorch::runtime::Span<EValue*> arguments) = 0;
+};
+
+// The method `reset` or `cancel`.
+class Control : public Handle {
  public:
-  Session(const lb_model& model, std::unique_ptr<Payload> payload)
+  Control(std::shared_ptr<LoadedContext> loaded, void (package::Context::*action)())
+      : loaded_(std::move(loaded)), action_(action) {}
+
+  void run(executorch::runtime::Span<EValue*>) override { (loaded_->context.*action_)(); }
+
+ private:
+  const std::shared_ptr<LoadedContext> loaded_;
+  void (package::Context::*const action_)();
+};
+
+// Like a method, it serves one call at a time.
+class Session : public Handle, lb_host {
+ public:
+  Session(std::shared_ptr<LoadedContext> loaded, LoadedMethod& method)
       : lb_host{},
-        model_(model),
-        payload_(std::move(payload)),
-        method_(package::Json::parse(model.interface), payload_->file, initial_state_),
-        context_(initial_state_) {
-    const package::Signature& signature = method_.signature;
-    values_.resize(signature.inputs.size() + signature.outputs.size());
-    for (const package::Json& output : payload_->file["delegate"]["outputs"].items())
-      capacities_.push_back(output["capacity"].index(INT64_MAX));
-    if (capacities_.size() != signature.outputs.size()) package::malformed("outputs");
-    method_.attach(*model.program);
+        loaded_(std::move(loaded)),
+        context_(loaded_->context),
+        model_(method.model),
+        method_(method.method),
+        capacities_(method.capacities),
+        values_(method_.signature.inputs.size() + method_.signature.outputs.size()) {
     set_callbacks();
   }
 
-  // `arguments` are the inputs, then the outputs.
-  void run(executorch::runtime::Span<EValue*> arguments) {
+  void run(executorch::runtime::Span<EValue*> arguments) override {
+    cancellation_.emplace(context_);
     if (arguments.size() != values_.size())
       fail(LB_VALUE_ERROR, "expected %zu inputs and outputs, but got %zu", values_.size(), arguments.size());
     const package::Signature& signature = method_.signature;
@@ -85,11 +100,21 @@ class Session : lb_host {
     find_symbol = [](lb_host* host, const char* name) -> void* {
       if (strcmp(name, "lb_lend_generator") == 0)
         return self(host).model_.this_thread()->generator ? reinterpret_cast<void*>(lend_generator) : nullptr;
+      if (strcmp(name, "lb_poll") == 0) return reinterpret_cast<void*>(poll);
       if (void* own = self(host).context_.find_symbol(name)) return own;
-      const lb_symbol* symbol = self(host).model_.symbols;
-      while (symbol->name && strcmp(symbol->name, name)) ++symbol;
-      return reinterpret_cast<void*>(symbol->address);
+      return self(host).symbol_of_model(name);
     };
+  }
+
+  void* symbol_of_model(const char* name) const {
+    const lb_symbol* symbol = model_.symbols;
+    while (symbol->name && strcmp(symbol->name, name)) ++symbol;
+    return reinterpret_cast<void*>(symbol->address);
+  }
+
+  static lb_status poll(lb_host* host) {
+    if (const lb_status status = self(host).cancellation_->poll()) return status;
+    return self(host).poll_python_ ? self(host).poll_python_(host) : LB_OK;
   }
 
   static lb_status lend_generator(lb_host* host, void (*draw)(lb_generator*, const void*), const void* closure) {
@@ -151,13 +176,14 @@ class Session : lb_host {
            name, (long long)rows, (long long)capacity, name);
   }
 
+  const std::shared_ptr<LoadedContext> loaded_;
+  package::Context& context_;
   const lb_model& model_;
-  const std::unique_ptr<Payload> payload_;
-  std::vector<package::InitialState> initial_state_;
-  package::Method method_;
-  package::Context context_;
-  std::vector<i64> capacities_;
+  package::Method& method_;
+  const std::vector<i64>& capacities_;
   std::vector<lb_value> values_;  // a call's inputs, then its outputs
+  decltype(&poll) const poll_python_ = reinterpret_cast<decltype(&poll)>(symbol_of_model("lb_poll"));
+  std::optional<package::Cancellation> cancellation_;
   Arena arena_;
 };
 
