@@ -15,7 +15,7 @@ from latebind._package.container import Json, methods_of
 
 _BACKENDS = {pte.ONE_PROGRAM: "LatebindBackend", pte.NAMED_METHODS: "LatebindBackend2"}
 # The methods that the delegate adds to named ones.
-_CONTROLS = [
+_CONTROLS: list[Json] = [
     {"name": name, "signature": {"inputs": [], "outputs": []}, "delegate": {"outputs": []}}
     for name in ("reset", "cancel")
 ]

@@ -45,9 +45,9 @@ def _interface(method: Json) -> dict[str, Iterable[str]]:
 
 def conversion_report(path: Path, manifest: Json) -> str:
     delegate = manifest["delegate"]
-    wrote = {"wrote": [f"{path}, {delegate['library']}, {delegate['sources']}/"]}
+    wrote = _table({"wrote": [f"{path}, {delegate['library']}, {delegate['sources']}/"]})
     methods = ({"method": _interface(each)["method"]} | _memory(each) for each in methods_of(manifest))
-    return "\n".join(map(_table, [wrote, *methods]))
+    return "\n".join([wrote, *map(_table, methods)])
 
 
 def _memory(manifest: Json) -> dict[str, Iterable[str]]:

@@ -1,4 +1,4 @@
-"""A trace that finds a function to convert is thrown away, so it has to be short and quiet."""
+"""Export traces some code several times. The traces that it throws away have to be few, short and quiet."""
 
 import logging
 
@@ -37,3 +37,21 @@ def test_an_error_of_a_shape_function_is_not_logged():
     finally:
         logger.removeHandler(handler)
     assert not records
+
+
+def nested(rows, count, depth):
+    if not depth:
+        print("innermost")
+        return torch.cat([rows, rows[-1:] + 1])
+    for _ in range(count):
+        rows = nested(rows, count, depth - 1)
+    return rows
+
+
+def test_nested_loops_cost_the_square_of_their_depth(capsys):
+    def traces(depth):
+        export(lambda x: nested(x.sum()[None], (x > 2).sum(), depth))
+        return capsys.readouterr().out.count("innermost")
+
+    assert traces(6) < 5 * traces(3)  # With three passes for each loop, it would be 27 times.
+    assert_followed(lambda x: nested(x.sum()[None], (x > 2).sum(), 4))

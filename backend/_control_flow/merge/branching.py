@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import sympy
 import torch
 
-from latebind._control_flow.merge import carried_memory, raising
+from latebind._control_flow.merge import carried_memory, raising, sketching
 from latebind._control_flow.merge.joining import Fork
 from latebind._control_flow.merge.path_state import Cell, Origin, Outcome, Plan, State
 from latebind._control_flow.merge.templates import Hole, Same, Template
@@ -18,13 +18,13 @@ from latebind._control_flow.objects import watching
 from latebind._control_flow.values import Missing
 from latebind._torch_private.fake_tensors import formula
 from latebind._tracer.interface import Region, Tracer, active
-from latebind._tracer.interruptions import CannotRejoin, Refusal, will_trace_again
+from latebind._tracer.interruptions import CannotRejoin, Refusal
 from latebind.lowering.errors import Location
 
 Block = Callable[[], Any]
 Survivors = Callable[[], Collection[int]]
 # Each pass can only widen what a loop carries, so few are ever needed.
-_MOST_PASSES = 12
+_MOST_PASSES = 14
 
 
 class FunctionState(Protocol):
@@ -207,20 +207,29 @@ def _loop(function: FunctionState, condition: Any, step: Block) -> None:
             carried[:] = state.receive(plan, params, [start, *origins])
         again.cell_contents = step()
 
+    may_sketch = True
     for _ in range(_MOST_PASSES):
         initial, start = state.hand_on(plan, state.initial)
-        region, outcome = _trace(state, function, sympy.true, body)
+        with sketching.new_pass(may_sketch) as this:
+            region, outcome = _trace(state, function, sympy.true, body)
         if isinstance(outcome, Exception):
+            if this.has_stand_ins and not sketching.is_thrown_away():
+                may_sketch = False
+                continue
             assume(sympy.Not(formula(condition)), raising.message_for(outcome))
             return
         outcomes.append(outcome)
         wider = state.plan(outcomes)
-        if will_trace_again():  # Stand-ins for the results spare this trace the further passes.
+        if sketching.is_thrown_away():
+            sketching.note_stand_ins()
             _, start = state.hand_on(wider, state.initial)
             state.receive(wider, tracer.start_loop_body(state.new_tensors(wider)), [start])
             return
         if wider != plan:
             plan, origins = wider, []
+            continue
+        if this.has_stand_ins:
+            may_sketch = False
             continue
         with tracer.reopened(region):
             following, end = state.hand_on(plan, outcome)
