@@ -13,6 +13,7 @@ import torch
 
 from latebind._control_flow.merge import raising
 from latebind._control_flow.merge.branching import assume
+from latebind._control_flow.source.definitions import COMPREHENSIONS
 from latebind._control_flow.source.usage import can_convert
 from latebind._export.inputs import Inputs
 from latebind._torch_private.fake_tensors import formula
@@ -30,7 +31,6 @@ from latebind._tracer.interruptions import (
 _ON_THE_WAY = ("latebind._torch_private.patches.", "latebind._control_flow.runtime.")
 _GUESSED_VALUE = 2
 _MOST_GUESSES = 64  # for one function, which may be looping until the guard's value changes
-_COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 
 
 class GuardResolver:
@@ -164,7 +164,7 @@ class GuardResolver:
 
 
 def _asking_frame() -> types.FrameType | None:
-    return next((f for f in program_frames() if f.f_code.co_name not in _COMPREHENSIONS), None)
+    return next((f for f in program_frames() if f.f_code.co_name not in COMPREHENSIONS), None)
 
 
 def _is_asked_by_program() -> bool:

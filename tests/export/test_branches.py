@@ -8,6 +8,7 @@ import runpy
 import pytest
 import torch
 from export.harness import check, count_nodes
+from export.outcomes import assert_followed
 from torch.export import Dim
 
 import latebind
@@ -309,3 +310,33 @@ def test_a_long_chain_of_decisions(line, tmp_path):
     chain = runpy.run_path(str(tmp_path / "chain.py"))["chain"]
     calls = [(torch.tensor(x),) for x in (1.0, 24.5, 127.0, 200.0)]
     assert_agrees(latebind.export(chain, calls[0]).module(), chain, calls)
+
+
+class Limit:
+    def __init__(self, count):
+        self.count = count
+
+    def is_whole(self):
+        return isinstance(self.count, int)
+
+
+def is_whole(number):
+    return isinstance(number, (int, str))
+
+
+def are_whole(sizes):
+    return all(isinstance(size, int) for size in sizes)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + is_whole(x.shape[0]),
+        lambda x: x + is_whole(x.sum().item()) + 2 * is_whole(x.sum().long().item()),
+        lambda x: x + Limit((x > 0).sum().item()).is_whole(),
+        lambda x: x + are_whole(x.shape),
+        lambda x: x + isinstance(x.shape[0], int),
+    ],
+)
+def test_a_function_that_only_asks_for_the_type_of_a_number(function):
+    assert_followed(function)

@@ -15,6 +15,7 @@ from typing import NoReturn
 import torch
 
 from latebind._control_flow.source import definitions, syntax, usage
+from latebind._control_flow.source.definitions import COMPREHENSIONS
 from latebind._control_flow.source.usage import Owner, can_convert
 from latebind._tracer.interruptions import NeedsConversion, Refusal, entry_frame, program_frames
 
@@ -25,7 +26,6 @@ _FORMATTING_METHODS = (
 # Calls that take a message or a label.
 _LABELLED = re.compile(r"_check\w*|_assert\w*|record_function|range_push|set_description|set_postfix\w*")
 _FORMATTING = "latebind._control_flow.runtime.formatting"
-_COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 # The standard library's ways of formatting. Its other modules print.
 _FORMATTERS = ("string", "pprint", "reprlib", "json", "dataclasses", "collections")
 
@@ -49,7 +49,7 @@ def check_formatting(frame: types.FrameType) -> None:
 
 
 def convert_or_refuse() -> NoReturn:
-    frame = next((x for x in program_frames() if x.f_code.co_name not in _COMPREHENSIONS), None)
+    frame = next((x for x in program_frames() if x.f_code.co_name not in COMPREHENSIONS), None)
     if frame is not None and can_convert(frame):
         raise NeedsConversion(frame)
     refuse()

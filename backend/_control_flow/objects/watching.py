@@ -18,6 +18,7 @@ from typing import Any
 from latebind._control_flow.objects import messages
 from latebind._control_flow.objects.aliases import Aliases
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
+from latebind._control_flow.objects.type_tests import TypeTests
 from latebind._control_flow.source import usage
 from latebind._control_flow.source.usage import Function, Owner, can_convert
 from latebind._tracer.interruptions import Interruption, NeedsConversion, Refusal
@@ -87,7 +88,7 @@ class Watcher(_Hook):
         super().__init__(snapshot)
         self.keeps_apart = keeps_apart  # whether values that a branch cannot join become an `Either`
         self.whole_call = snapshot
-        self.aliases = Aliases()
+        self.aliases, self._type_tests = Aliases(), TypeTests()
         self.managers: list[Any] = []  # the context managers that the program is inside
         self.caches: list[tuple[Any, Refusal]] = []  # those written under a decision on data
 
@@ -96,6 +97,8 @@ class Watcher(_Hook):
             if frame.f_code.co_name in _SPECIAL:
                 self._on_special_call(frame)
             super()._on_event(frame, event, argument)
+        elif event == "c_call" and argument is isinstance:
+            self._type_tests.on_isinstance(frame)
         elif event == "c_call" and (natives := self.snapshots[-1].natives):
             native = natives.get(id(getattr(argument, "__self__", None)))
             is_programs = native is not None and usage.owner_of(frame.f_globals) is not Owner.SYSTEM
