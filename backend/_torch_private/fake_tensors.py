@@ -115,7 +115,7 @@ class FakeEnv:
             for fact in facts:
                 if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol:
                     implied[fact.lhs] = fact.rhs
-            condition = condition.xreplace(implied)
+            condition = env.simplify(condition.xreplace(implied))  # which may bring in other symbols
             ranges = tuple((x, _narrowed(x, self.bounds(x), facts)) for x in condition.free_symbols)
             answer = env._maybe_evaluate_static(condition, var_to_range=ranges)
         return None if answer is None else bool(answer)

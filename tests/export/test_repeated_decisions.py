@@ -4,6 +4,8 @@ import pytest
 import torch
 from export.outcomes import assert_followed
 
+from latebind._torch_private.fake_tensors import FakeEnv, formula
+
 
 def asks_again_in_other_words(x):
     count, limit = (x > 0).sum(), (x < 2).sum()
@@ -69,3 +71,10 @@ def compares_a_nan(x):
 )
 def test_results_are_eagers(function):
     assert_followed(function)
+
+
+def test_a_fact_about_a_size_that_has_since_been_identified_with_another():
+    env = FakeEnv()
+    older, newer = formula(env.size()), formula(env.size())
+    env.identify(newer, older)
+    assert env.decide(newer > 5, [newer > 2]) is None
