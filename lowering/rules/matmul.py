@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from latebind.lowering.frontend.builder import Builder, Indices
 from latebind.lowering.frontend.registry import lowers
 from latebind.lowering.frontend.tensor_operations import (
@@ -16,6 +18,9 @@ from latebind.lowering.rules.reductions import Axes
 from latebind.lowering.tensor_ir import dtypes, ir, scalar, sizes
 from latebind.lowering.tensor_ir.expr import Expr, Load, symbols
 from latebind.lowering.tensor_ir.values import Value
+
+# By the dtype of the rows: a sum of this many products with int8 is at most 2**24, and so exact in float32.
+_EXACT_TERMS = {torch.int8: 1024, torch.uint8: 512}
 
 
 def is_frozen(x: Value) -> bool:
@@ -65,7 +70,20 @@ def product(b: Builder, left: Value, right: Value) -> Value:
 
 @lowers("_int_mm")
 def integer_product(b: Builder, left: Value, right: Value) -> Value:
-    return product_with_bias(b, converted(b, left, b.dtype), converted(b, right, b.dtype))
+    """With a frozen weight, it is a sum of exact float32 products, for which there are int8 kernels."""
+    terms, most = sizes.static(right.shape[0]), _EXACT_TERMS.get(left.dtype)
+    if not (terms and most and right.dtype == torch.int8 and is_frozen(right)):
+        return product_with_bias(b, converted(b, left, b.dtype), converted(b, right, b.dtype))
+    b.check_equal(left.shape[1], right.shape[0], "cannot multiply a matrix of {} columns by one of {} rows")
+
+    def part(start: int) -> Value:
+        count = min(most, terms - start)
+        rows = b.map((left.shape[0], count), left.dtype, lambda i: left[i[0], i[1] + start])
+        weight = b.map((count, right.shape[1]), right.dtype, lambda i: right[i[0] + start, i[1]])
+        return product_with_bias(b, converted(b, rows, torch.float32), converted(b, weight, torch.float32))
+
+    parts = [converted(b, part(start), b.dtype) for start in range(0, terms, most)]
+    return b.map(parts[0].shape, b.dtype, lambda i: sum((each[i] for each in parts[1:]), parts[0][i]))
 
 
 @lowers("addmm baddbmm addmv")

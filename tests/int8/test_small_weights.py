@@ -51,6 +51,27 @@ def test_a_package_keeps_them_small_and_agrees_at_any_number_of_rows(kind, tmp_p
     assert_agrees(run, model, calls(1, 4, 5, 40), rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_a_product_of_integers_runs_exactly_in_int8_kernels(dtype, tmp_path):
+    weight = torch.randint(-128, 128, (2500, 40), dtype=torch.int8)
+    weight[:, 0], weight[:, 1] = -128, 127
+    rows = torch.randint(-128, 128, (20, 2500)).to(dtype)
+    rows[0], rows[1] = torch.iinfo(dtype).max, torch.iinfo(dtype).min
+    rows[:2, 0] = 2  # The largest sums are then odd, so that no float32 holds them.
+
+    def model(x):
+        return torch._int_mm(x, weight)
+
+    program = latebind.export(model, (rows,), dynamic_shapes=ROWS)
+    flat = flatten_program(program)
+    ops = ir.all_ops(plan(flat.graph, flat.constant_inputs).body)
+    assert {op.routine for op in ops if isinstance(op, ir.Call)} == {"int8_linear"}
+    run = latebind.load(latebind.package(program, tmp_path / "integers.lbp"))
+    for count in (20, 1):
+        assert torch.equal(run(rows[:count]), model(rows[:count]))
+    assert run(rows[:0]).shape == (0, 40)
+
+
 def test_a_saved_program_runs_under_a_branch():
     layers = Layers("int8")
 
