@@ -111,9 +111,12 @@ class Backend final : public LatebindBackend {
     return new Session(loaded, loaded->model->named(name));
   }
 
-  // Loads from one buffer share their packed weights. Each of them keeps that buffer alive.
+  // Loads from one buffer share their packed weights. Each of them keeps that buffer alive, and
+  // the checksum tells if the application has since filled it with another file.
   std::shared_ptr<LoadedModel> model_in(const et::FreeableBuffer& payload) const {
-    return loaded_.get(payload.data(), [&] {
+    package::Header header{};
+    if (payload.size() >= sizeof header) memcpy(&header, payload.data(), sizeof header);
+    return loaded_.get({payload.data(), header.checksum}, [&] {
       return std::make_shared<LoadedModel>(payload.data(), payload.size(), version_,
                                            [this](const std::string& id) -> const lb_model& { return find(id); });
     });
@@ -130,8 +133,8 @@ class Backend final : public LatebindBackend {
 
   const int version_;
   std::atomic<lb_model*> models_{nullptr};
-  mutable ByAddress<LoadedModel> loaded_;
-  mutable ByAddress<LoadedContext> contexts_;
+  mutable WeakMap<std::pair<const void*, uint32_t>, LoadedModel> loaded_;
+  mutable WeakMap<const et::NamedDataMap*, LoadedContext> contexts_;
 };
 
 }  // namespace

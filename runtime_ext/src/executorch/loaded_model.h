@@ -62,22 +62,22 @@ struct LoadedContext {
   package::Context context;
 };
 
-// Hands out one T for each address, for as long as anyone holds it.
-template <class T>
-class ByAddress {
+// Hands out one T for each key, for as long as anyone holds it.
+template <class Key, class T>
+class WeakMap {
  public:
   template <class Make>
-  std::shared_ptr<T> get(const void* address, const Make& make) {
+  std::shared_ptr<T> get(const Key& key, const Make& make) {
     const Lock lock(mutex_);
     for (auto each = held_.begin(); each != held_.end();) each = each->second.expired() ? held_.erase(each) : ++each;
-    std::shared_ptr<T> found = held_[address].lock();
-    if (!found) held_[address] = found = make();
+    std::shared_ptr<T> found = held_[key].lock();
+    if (!found) held_[key] = found = make();
     return found;
   }
 
  private:
   Mutex mutex_;
-  std::map<const void*, std::weak_ptr<T>> held_;
+  std::map<Key, std::weak_ptr<T>> held_;
 };
 
 }  // namespace lb::delegate

@@ -72,7 +72,8 @@ struct Batch {
         if (!fits(format, (*this)[index].b, first.k, first.n)) return false;
       return true;
     };
-    return all_fit(Format::kBfloat16) ? Format::kBfloat16 : all_fit(Format::kFloat16) ? Format::kFloat16 : Format::kFull;
+    if (all_fit(Format::kBfloat16)) return Format::kBfloat16;
+    return all_fit(Format::kFloat16) ? Format::kFloat16 : Format::kFull;
   }
 
   void pack_into(T* panels, Format format) const {
