@@ -139,11 +139,13 @@ class Batch:
         return _with_gradients(self.compiled(operands, torch.tensor([n, *sizes])), operands)
 
     def rules_used(self):
-        if not self.graphs:
+        traced = self
+        if not self.graphs:  # A twin is traced, since this one may be asked for its faults later.
             torch.compiler.reset()
-            self.engine, self.engines = "interpreter", ["interpreter"]
-            self._run(MANY, [MANY] * len(self.cases))
-        modules = (module for graph in self.graphs for module in graph.modules())
+            traced = Batch(self.cases, ["interpreter"], self.late)
+            traced.engine = "interpreter"
+            traced._run(MANY, [MANY] * len(self.cases))
+        modules = (module for graph in traced.graphs for module in graph.modules())
         return {rule.lower for module in modules for node in module.graph.nodes if (rule := rule_for(node))}
 
     def faults(self):
