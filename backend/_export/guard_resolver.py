@@ -13,7 +13,6 @@ import torch
 
 from latebind._control_flow.merge import raising
 from latebind._control_flow.merge.branching import assume
-from latebind._control_flow.source.definitions import COMPREHENSIONS
 from latebind._control_flow.source.usage import can_convert
 from latebind._export.inputs import Inputs
 from latebind._torch_private.fake_tensors import formula
@@ -22,9 +21,9 @@ from latebind._tracer.interruptions import (
     CONVERTED,
     NeedsConversion,
     Refusal,
+    asking_frame,
     current_location,
     is_program_file,
-    program_frames,
 )
 
 # What lies between a line of the program and the listener.
@@ -45,7 +44,7 @@ class GuardResolver:
         is_condition = not isinstance(guard, sympy.Expr)
         if is_condition and (known := self.fake_env.decide(guard, self.graphs.region.facts)) is not None:
             return sympy.sympify(known)
-        if (frame := _asking_frame()) is not None and can_convert(frame):
+        if (frame := asking_frame()) is not None and can_convert(frame):
             return self._guess(guard, frame)
         if (example := self._narrow(guard, is_condition)) is not None:
             return example
@@ -54,7 +53,7 @@ class GuardResolver:
         return None
 
     def convert_caller(self) -> None:
-        if (frame := _asking_frame()) is not None and can_convert(frame):
+        if (frame := asking_frame()) is not None and can_convert(frame):
             self.requests.append(NeedsConversion(frame))
 
     def _guess(self, guard: Any, frame: types.FrameType) -> Any:
@@ -92,7 +91,7 @@ class GuardResolver:
         return example
 
     def _has_no_source(self) -> bool:
-        frame = _asking_frame()
+        frame = asking_frame()
         if self.inside_pytorch or frame is None:
             return False
         return not frame.f_code.co_qualname.endswith(CONVERTED)
@@ -161,10 +160,6 @@ class GuardResolver:
             return
         if older.free_symbols and (older.is_Symbol or newer not in self.inputs.symbols):
             self.fake_env.identify(newer, older)
-
-
-def _asking_frame() -> types.FrameType | None:
-    return next((f for f in program_frames() if f.f_code.co_name not in COMPREHENSIONS), None)
 
 
 def _is_asked_by_program() -> bool:

@@ -22,6 +22,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _TORCH_LIBRARIES = tuple(_TORCH + name for name in ("nn" + os.sep, "distributions" + os.sep, "functional.py"))
 # Ends the qualified name of converted code.
 CONVERTED = " (converted)"
+COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 
 # Those of this trace, in case a bare `except` swallows one.
 raised: ContextVar[list[Interruption]] = ContextVar("latebind_interruptions")
@@ -84,6 +85,11 @@ def program_frames() -> Iterator[types.FrameType]:
         if is_program_file(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
+
+
+def asking_frame() -> types.FrameType | None:
+    """That of the program's innermost function. A comprehension is converted with the function around it."""
+    return next((frame for frame in program_frames() if frame.f_code.co_name not in COMPREHENSIONS), None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -158,8 +158,7 @@ class GrowingList(Versioned, list[Any]):
             return self.tail[index]
         if isinstance(index, slice):
             rows = self._rows()
-            part = rows.flip(0) if index == slice(None, None, -1) else rows[index].clone()
-            return GrowingList.of_rows(self._standing_for(part, rows), self.of_numbers)
+            return GrowingList.of_rows(self._standing_for(sliced(rows, index), rows), self.of_numbers)
         item = self._rows()[index]
         if self.of_numbers:
             return item.item()
@@ -255,6 +254,15 @@ class GrowingList(Versioned, list[Any]):
 def is_list(value: Any) -> bool:
     """Not of a user's subclass."""
     return type(value) is list or isinstance(value, GrowingList)
+
+
+def length_of(items: list[Any]) -> Size:
+    return items.size() if isinstance(items, GrowingList) else len(items)
+
+
+def sliced(rows: Tensor, part: slice) -> Tensor:
+    """A copy, as a list's slice is. A tensor takes no negative step."""
+    return rows.flip(0) if part == slice(None, None, -1) else rows[part].clone()
 
 
 def _adds_in_place(frame: types.FrameType) -> bool:

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from latebind._control_flow.merge.growing_list import NUMBERS, GrowingList, is_list, number_dtype
+from latebind._control_flow.merge.growing_list import NUMBERS, GrowingList, is_list, length_of, number_dtype
 from latebind._control_flow.merge.record_list import (
     RecordList,
     Records,
@@ -74,10 +74,6 @@ def _describe(value: Any) -> str:
 
 def _widest(numbers: Sequence[Any]) -> torch.dtype:
     return max((dtype for dtype in map(number_dtype, numbers) if dtype), key=list(NUMBERS).index)
-
-
-def _length(items: list[Any]) -> Any:
-    return items.size() if isinstance(items, GrowingList) else len(items)
 
 
 def _has_records(items: list[Any]) -> bool:
@@ -246,7 +242,7 @@ class Joiner:
         if len(uneven) > 1:
             raise Mismatch(lists, _LIST_ITEMS)
         (of_numbers, dtype, device), axis = kinds.pop(), next(iter(uneven), None)
-        lengths = tuple(identity(_length(each)) for each in lists)
+        lengths = tuple(identity(length_of(each)) for each in lists)
         # Lists that grow in step keep equal sizes.
         extents = lengths if axis is None else tuple(self._extent(each, axis) for each in lists)
         varying = self._varying(("list", *extents), self._least_length(lists) if axis is None else 0)
@@ -260,7 +256,7 @@ class Joiner:
         return Growing(head, length, axis, of_numbers, may_repeat, self._number_of(sources), empty, sources)
 
     def _least_length(self, lists: Sequence[list[Any]]) -> int:
-        return int(all(self.tracer.decide(formula(_length(each)) >= 1) for each in lists))
+        return int(all(self.tracer.decide(formula(length_of(each)) >= 1) for each in lists))
 
     def _records(self, values: Sequence[Any], lists: Sequence[list[Any]]) -> Records:
         try:

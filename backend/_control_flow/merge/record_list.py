@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._control_flow.merge.growing_list import GrowingList, as_possible_alias, number_dtype
+from latebind._control_flow.merge.growing_list import GrowingList, as_possible_alias, number_dtype, sliced
 from latebind._control_flow.merge.templates import (
     Filled,
     Hole,
@@ -201,12 +201,8 @@ class RecordList(GrowingList):
             return self.tail[index]
         whole = self._joined(self) if self.tail else self
         if isinstance(index, slice):
-
-            def part(rows: Tensor) -> Tensor:
-                return rows.flip(0) if index == slice(None, None, -1) else rows[index].clone()
-
-            columns = [Column(each.elements, part(each.places)) for each in whole.columns]
-            return RecordList(whole.layout, part(whole.head), columns)
+            columns = [Column(each.elements, sliced(each.places, index)) for each in whole.columns]
+            return RecordList(whole.layout, sliced(whole.head, index), columns)
         index = index.item() if isinstance(index, Tensor) else index
         require((index >= -self.size()) & (index < self.size()), "list index out of range", IndexError)
         pairs = zip(whole.columns, fields_in(whole.layout), strict=True)

@@ -36,7 +36,7 @@ def new_pass(may_sketch: bool) -> Iterator[Pass]:
 
 
 def is_thrown_away() -> bool:
-    """Whether a loop here need not be traced in full. If it is not, it has to call `note_stand_ins`."""
+    """Whether a loop here may give stand-ins for its results. One that does calls `note_stand_ins`."""
     return will_trace_again() or any(each.is_sketch for each in _open.get())
 
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from latebind._control_flow.merge.growing_list import GrowingList, gather
+from latebind._control_flow.merge.growing_list import GrowingList, gather, length_of
 from latebind._control_flow.objects.holders import ATOMS, has_native_state, slots_of
 from latebind._control_flow.values import Conflict, Either, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC, formula
@@ -217,7 +217,7 @@ class Growing:
     def take(self, value: Any, filled: Filled) -> None:
         if value is not Missing.IGNORED:
             self.head.take(gather(value, self.empty_shape, self.head, self.axis), filled)
-            self.length.take(value.size() if isinstance(value, GrowingList) else len(value), filled)
+            self.length.take(length_of(value), filled)
 
     def make(self, tensors: Received) -> Any:
         if self.number not in tensors.containers:

@@ -15,9 +15,8 @@ from typing import NoReturn
 import torch
 
 from latebind._control_flow.source import definitions, syntax, usage
-from latebind._control_flow.source.definitions import COMPREHENSIONS
 from latebind._control_flow.source.usage import Owner, can_convert
-from latebind._tracer.interruptions import NeedsConversion, Refusal, entry_frame, program_frames
+from latebind._tracer.interruptions import NeedsConversion, Refusal, asking_frame, entry_frame, program_frames
 
 _FORMATTING_METHODS = (
     *(kind.__repr__.__code__ for kind in (torch.SymInt, torch.SymFloat, torch.SymBool, torch.Tensor)),
@@ -49,7 +48,7 @@ def check_formatting(frame: types.FrameType) -> None:
 
 
 def convert_or_refuse() -> NoReturn:
-    frame = next((x for x in program_frames() if x.f_code.co_name not in COMPREHENSIONS), None)
+    frame = asking_frame()
     if frame is not None and can_convert(frame):
         raise NeedsConversion(frame)
     refuse()

@@ -11,7 +11,7 @@ import torch
 
 from latebind._control_flow.source import definitions, usage
 from latebind._torch_private.fake_tensors import SYMBOLIC
-from latebind._tracer.interruptions import NeedsConversion
+from latebind._tracer.interruptions import COMPREHENSIONS, NeedsConversion
 
 _NUMBER_TYPES = frozenset({"int", "float", "bool", "Integral", "Number", "Real"})
 _GIVE_NUMBERS = frozenset({"shape", "size", "numel", "item", "len"})
@@ -28,7 +28,7 @@ class TypeTests:
         if usage.owner_of(frame.f_globals) is usage.Owner.SYSTEM:
             return
         function = frame
-        while function.f_code.co_name in definitions.COMPREHENSIONS and function.f_back:
+        while function.f_code.co_name in COMPREHENSIONS and function.f_back:
             function = function.f_back
         if function.f_code not in self._operands:
             self._operands[function.f_code] = _operands_in(function)

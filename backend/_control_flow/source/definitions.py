@@ -9,7 +9,6 @@ import types
 from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
-COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 
 
 def parse_file(file: str, namespace: dict[str, Any]) -> ast.Module | None:

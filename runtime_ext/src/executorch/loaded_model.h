@@ -15,9 +15,9 @@ namespace lb::delegate {
 struct LoadedMethod {
   LoadedMethod(const lb_model& model, const package::Json& described, const package::Container& file,
                std::vector<package::InitialState>& state)
-      : model(model), method(package::Json::parse(model.interface), file, state) {
-    const package::Json* given = described.find("name");
-    name = given ? given->string() : "forward";
+      : model(model),
+        method(package::Json::parse(model.interface), file, state),
+        name(package::method_name(described)) {
     for (const package::Json& output : described["delegate"]["outputs"].items())
       capacities.push_back(output["capacity"].index(INT64_MAX));
     if (capacities.size() != method.signature.outputs.size()) package::malformed("outputs");
@@ -34,12 +34,10 @@ struct LoadedModel {
   // `find` gives the lb_model of an id. That of a later method is the first's, a dot and its number.
   template <class Find>
   LoadedModel(const void* data, size_t size, i64 version, const Find& find) : payload(data, size, version) {
-    const package::Container& file = payload.file;
-    methods.emplace_back(find(payload.model_id()), file.manifest(), file, initial_state);
-    if (const package::Json* others = file.manifest().find("methods"))
-      for (const package::Json& other : others->items())
-        methods.emplace_back(find(payload.model_id() + "." + std::to_string(methods.size())), other, file,
-                             initial_state);
+    for (const package::Json* described : payload.file.methods()) {
+      const std::string suffix = methods.empty() ? "" : "." + std::to_string(methods.size());
+      methods.emplace_back(find(payload.model_id() + suffix), *described, payload.file, initial_state);
+    }
   }
 
   LoadedMethod& named(const char* name) {

@@ -227,19 +227,28 @@ void multiply_by_dots(const Product<T>& p) {
 }
 
 // Each panel of b meets every row of a. The tiles share the work of fetching the next, which follows it in
-// memory both when b is packed and when it is the weight of a linear layer.
-template <class T>
+// memory both when b is packed and when it is the weight of a linear layer. S is the type that b is stored in.
+template <class T, class S = T>
 void multiply_by_panels(const Product<T>& p, T* workspace) {
   constexpr i64 width = kPanelWidth<T>;
   const i64 depth = even_block(p.k, kPanelDepth, kWidth<T>);
   const bool adjacent = p.is_packed || p.b.column_stride == p.k;
-  const i64 ahead_step = adjacent ? ceil_div(width * sizeof(T), ceil_div(p.m, kTileRows)) : 0;
+  const i64 ahead_step = adjacent ? ceil_div(width * sizeof(S), ceil_div(p.m, kTileRows)) : 0;
   for (i64 column = 0; column < p.n; column += width) {
     const Product<T> columns = p.block(0, p.m, column, lesser(width, p.n - column));
     for (i64 i = 0; i < p.k; i += depth) {
       Product<T> part = columns.terms(i, lesser(depth, p.k - i));
-      Prefetcher ahead(columns.b.data + (i + (p.is_packed ? greater(depth, 128) : p.k)) * width, ahead_step);
-      if (!p.is_packed) {
+      const T* const next = kIsHalf<S> ? part.b.from(part.k, 0).data
+                                       : columns.b.data + (i + (p.is_packed ? greater(depth, 128) : p.k)) * width;
+      Prefetcher ahead(next, ahead_step);
+      if constexpr (kIsHalf<S>) {
+        if (p.m <= kTileRows && part.n == width) {
+          halves::multiply_few_rows<S>(part);
+          continue;
+        }
+        halves::widen<S>(workspace, part.b.data, part.k);  // for several tiles to share
+        part.b = as_packed<T>(workspace, part.k);
+      } else if (!p.is_packed) {
         copy_matrix(workspace, width, part.b, part.k, part.n);
         part.b = as_packed<T>(workspace, part.k);
       }
@@ -251,28 +260,6 @@ void multiply_by_panels(const Product<T>& p, T* workspace) {
 
 template <class T>
 constexpr bool kHasHalves = kSame<T, f32> && halves::kAreFast;
-
-// As multiply_by_panels, and in the same order. Several tiles share a part of b that is widened in the workspace.
-template <class S>
-void multiply_by_halves(const Product<f32>& p, f32* workspace) {
-  constexpr i64 width = kPanelWidth<f32>;
-  const i64 depth = even_block(p.k, kPanelDepth, kWidth<f32>);
-  for (i64 column = 0; column < p.n; column += width) {
-    const Product<f32> columns = p.block(0, p.m, column, lesser(width, p.n - column));
-    for (i64 i = 0; i < p.k; i += depth) {
-      Product<f32> part = columns.terms(i, lesser(depth, p.k - i));
-      if (p.m <= kTileRows && part.n == width) {
-        halves::multiply_few_rows<S>(part);
-        continue;
-      }
-      Prefetcher ahead(part.b.from(part.k, 0).data, ceil_div(width * sizeof(S), ceil_div(p.m, kTileRows)));
-      halves::widen<S>(workspace, part.b.data, part.k);
-      part.b = as_packed<f32>(workspace, part.k);
-      const i64 done = dense_tiles(part, ahead);
-      if (done < p.m) outer_products(part.block(done, p.m - done, 0, part.n), 0, ahead);
-    }
-  }
-}
 
 // Packs b in blocks that stay in L2, and each tile's rows of a meet all of a block.
 template <class T>
@@ -340,8 +327,8 @@ void multiply(const Product<T>& p, T* workspace) {
   if (p.m == 0 || p.n == 0) return;
   if (p.k == 0) return multiply_in_place(p);
   if constexpr (kHasHalves<T>) {
-    if (p.format == Format::kBfloat16) return multiply_by_halves<bf16>(p, workspace);
-    if (p.format == Format::kFloat16) return multiply_by_halves<f16>(p, workspace);
+    if (p.format == Format::kBfloat16) return multiply_by_panels<T, bf16>(p, workspace);
+    if (p.format == Format::kFloat16) return multiply_by_panels<T, f16>(p, workspace);
   }
   if (p.is_packed) return multiply_by_panels(p, workspace);
   if (prefers_dot(p)) return multiply_by_dots(p);

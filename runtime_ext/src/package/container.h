@@ -79,6 +79,14 @@ class Container {
   const Json& manifest() const { return manifest_; }
   const Json& operator[](const char* key) const { return manifest_[key]; }
 
+  // The manifest itself describes the first.
+  std::vector<const Json*> methods() const {
+    std::vector<const Json*> described{&manifest_};
+    if (const Json* others = manifest_.find("methods"))
+      for (const Json& other : others->items()) described.push_back(&other);
+    return described;
+  }
+
   Blob blob(const Json& place) const {
     const size_t offset = place["offset"].index(blobs_.size + 1);
     if (offset % kAlignment) malformed("a blob is not aligned");
@@ -89,5 +97,10 @@ class Container {
   Json manifest_;
   Blob blobs_;
 };
+
+inline std::string method_name(const Json& described) {
+  const Json* name = described.find("name");
+  return name ? name->string() : "forward";
+}
 
 }  // namespace lb::package

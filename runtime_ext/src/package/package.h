@@ -13,13 +13,10 @@ class Package {
   // The file's memory holds the weights, so it must last as long as this.
   explicit Package(const Container& file) {
     check_target(file);
-    std::vector<const Json*> described{&file.manifest()};
-    if (const Json* others = file.manifest().find("methods"))
-      for (const Json& other : others->items()) described.push_back(&other);
     std::vector<Blob> code;
-    for (const Json* each : described) {
-      const Json *name = each->find("name"), &best = best_code((*each)["code"]);
-      names_.push_back(name ? name->string() : "forward");
+    for (const Json* each : file.methods()) {
+      const Json& best = best_code((*each)["code"]);
+      names_.push_back(method_name(*each));
       methods_.push_back(std::make_unique<Method>(*each, file, state_));
       packed_.add((*each)["weights"], file);
       code.push_back(file.blob(best["data"]));
