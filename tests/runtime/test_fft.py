@@ -1,7 +1,8 @@
-"""Fourier transforms against eager."""
+"""Fourier transforms against NumPy's."""
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from runtime.harness import FLOATS, Kernels, assert_near, blank, fenced
@@ -34,17 +35,16 @@ def transform(kernels: Kernels, name: str, x: torch.Tensor, n: int) -> torch.Ten
     return out
 
 
-def eager(name: str, x: torch.Tensor, n: int) -> torch.Tensor:
-    if len(x) == 0:  # which eager's own library rejects
-        return eager(name, x.new_zeros(1, *x.shape[1:]), n)[:0]
+def exact(name: str, x: torch.Tensor, n: int) -> torch.Tensor:
+    """On Intel's processors, eager's own library is 25 times less accurate at some lengths, such as 34."""
     source = x.double() if name == "rfft" else torch.view_as_complex(x.double())
-    result = getattr(torch.fft, name)(source, n, norm="ortho")
+    result = torch.from_numpy(getattr(np.fft, name)(source.numpy(), n, norm="ortho"))
     return result if name == "irfft" else torch.view_as_real(result)
 
 
 def check(kernels: Kernels, name: str, dtype: torch.dtype, rows: int, n: int) -> None:
     x = random_rows(name, dtype, rows, n)
-    assert_near(transform(kernels, name, x, n), eager(name, x, n))
+    assert_near(transform(kernels, name, x, n), exact(name, x, n))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -63,7 +63,7 @@ def test_every_kind_of_length(kernels: Kernels, name: str, dtype: torch.dtype) -
 def test_a_nan_stays_in_its_row(kernels: Kernels, name: str, n: int) -> None:
     x = random_rows(name, torch.float32, 10, n)
     x[0] = torch.nan
-    assert_near(transform(kernels, name, x, n)[1:], eager(name, x[1:], n))
+    assert_near(transform(kernels, name, x, n)[1:], exact(name, x[1:], n))
 
 
 def test_threads_use_more_lengths_than_the_cache_holds(kernels: Kernels) -> None:
