@@ -51,7 +51,7 @@ class Backend:
             compiler = self._graph_compiler(**frame.settings)
             return dynamo.compile_with_checks(compiler, policy, graph, weights, is_backward)
 
-        return Takeover(frame, self._histories[frame.code], compile_graph, policy)
+        return Takeover(frame, self._histories, compile_graph, policy)
 
     def _graph_compiler(
         self, options: Mapping[str, object] | None = None, mode: str | None = None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import re
+import traceback
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,11 +19,11 @@ from latebind._torch_private.aot import Compiled
 from latebind._torch_private.patches.dynamo import frames
 from latebind._torch_private.patches.dynamo.takeover import Cause
 from latebind._torch_private.patches.gate import hooks_enabled
-from latebind._tracer.interruptions import Refusal, origin_of
+from latebind._tracer.interruptions import CONVERTED, Refusal, is_program_file, origin_of
 from latebind._whole_frame.calling import CompiledFrame
 from latebind._whole_frame.effects import Unrepeatable
 from latebind._whole_frame.tracing import Frame, TracedFrame, trace_frame
-from latebind._whole_frame.varying import History, Varying
+from latebind._whole_frame.varying import Histories, History, Varying
 from latebind.lowering.errors import CaptureError, Location
 
 # From an ATen graph, the positions of its weights and whether it is a backward graph.
@@ -36,11 +38,12 @@ class Takeover:
     """For one attempt of Dynamo's to compile a frame."""
 
     def __init__(
-        self, frame: frames.Frame, history: History, compile_graph: CompileGraph, policy: EagerPolicy
+        self, frame: frames.Frame, histories: Histories, compile_graph: CompileGraph, policy: EagerPolicy
     ) -> None:
-        self._frame, self._history, self._compile_graph, self._policy = frame, history, compile_graph, policy
+        self._frame, self._compile_graph, self._policy = frame, compile_graph, policy
+        self._history, self._doomed = histories[frame.code], histories.doomed
         self.refusal: CaptureError | None = None
-        history.attempts += 1
+        self._history.attempts += 1
 
     def cause(self) -> Cause | None:
         return Cause.REMEMBERED_NUMBER if self._history.remembers_number else None
@@ -70,7 +73,21 @@ class Takeover:
         history = self._history
         if history.compilations >= _MOST_COMPILATIONS and frame.expects_writes:
             raise CaptureError("the Python state that this function reads has changed too often.")
-        traced = _trace(frame, history.varying(frame.variables), history)
+        code, doomed = frame.function.__code__, self._doomed.copy()
+        self._doomed.clear()
+        for n, (file, name, refusal) in enumerate(doomed if frame.expects_writes else ()):
+            if (file, name) == (code.co_filename, code.co_name):
+                self._doomed += doomed[n + 1 :]
+                raise copy.copy(refusal)
+        try:
+            traced = _trace(frame, history.varying(frame.variables), history)
+        except CaptureError as refusal:
+            plain = CaptureError(str(refusal))  # Its traceback would keep the model alive.
+            plain.location = refusal.location
+            self._doomed += [
+                (each.co_filename, each.co_name, plain) for each in _calls_on_the_way(refusal)[1:]
+            ]
+            raise
         if cause is Cause.OTHER_BREAK and not traced.was_converted:
             return None
         graphs = traced.graphs
@@ -95,6 +112,15 @@ class Takeover:
     def outlined(self, line: int) -> types.CodeType | None:
         frame = self._frame
         return with_loops_outlined(frame.code, frame.globals, line) if self.refusal else None
+
+
+def _calls_on_the_way(refusal: CaptureError) -> list[types.CodeType]:
+    """From the frame down to the first function that decides. Each would be traced just as it has been."""
+    cause = refusal.__cause__ or refusal.__context__
+    frames_passed = traceback.walk_tb(cause.__traceback__ if cause else None)
+    codes = [frame.f_code for frame, _ in frames_passed if is_program_file(frame.f_code.co_filename)]
+    first = next((n for n, code in enumerate(codes) if code.co_qualname.endswith(CONVERTED)), None)
+    return [] if first is None else codes[: first + 1]
 
 
 def _trace(frame: Frame, varying: Varying, history: History) -> TracedFrame:

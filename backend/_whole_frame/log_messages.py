@@ -14,7 +14,7 @@ from torch import Tensor
 
 from latebind._control_flow.objects import messages, watching
 from latebind._control_flow.redirection import redirected
-from latebind._tracer.interruptions import program_frames
+from latebind._tracer.interruptions import Refusal, program_frames
 from latebind._whole_frame.effects import refusal
 from latebind._whole_frame.reads import is_programs, may_read_state
 from latebind._whole_frame.rebuilding import Make, Scope
@@ -58,7 +58,7 @@ class LogMessages:
             ):
                 return logger._log(level, text, args, **options)
             if any(type(each) not in _PLAIN for each in (text, *args)) or options.keys() - {"stacklevel"}:
-                raise refusal("logs a message that is not plain text")
+                raise refusal("logs a message that is not plain text", Refusal)
             code = frame.f_code
             with watching.paused():
                 self._count(
@@ -83,7 +83,7 @@ class LogMessages:
         if not self._messages:
             return []
         if self._has_formatted_symbol:
-            raise refusal("logs a message that is not plain text")
+            raise refusal("logs a message that is not plain text", Refusal)
         counts, logged = output(self._counts), list(self._messages)
 
         def write(scope: Scope) -> None:

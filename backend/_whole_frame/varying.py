@@ -20,6 +20,7 @@ from latebind._torch_private.symbols import known
 from latebind._torch_private.tensor_kinds import real_tensors
 from latebind._whole_frame.paths import Place, Walk, is_numeric
 from latebind._whole_frame.reads import Reads
+from latebind.lowering.errors import CaptureError
 
 _DEEPEST = 6
 
@@ -134,6 +135,8 @@ class History:
 class Histories:
     def __init__(self) -> None:
         self._by_code = WeakIdKeyDictionary()
+        # The calls, by file and name, that led to the latest refusal and would meet it again.
+        self.doomed: list[tuple[str, str, CaptureError]] = []
 
     def __getitem__(self, code: types.CodeType) -> History:
         return self._by_code.setdefault(code, History())

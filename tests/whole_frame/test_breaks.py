@@ -2,6 +2,7 @@
 
 import logging
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._dynamo.utils import counters
 from whole_frame.harness import Compiled, check, signed
 
 import latebind
+from latebind._whole_frame import compiling
 from latebind.lowering.tensor_ir import ir
 from latebind.lowering.tensor_ir.printer import program_text
 
@@ -220,6 +222,17 @@ def test_a_handler_still_catches_its_error():
     compiled = Compiled(careful, fullgraph=False)
     for x in (torch.ones(3), torch.full((3,), 7.0)):
         torch.testing.assert_close(compiled(x), careful(x))
+
+
+def test_a_wrapper_and_its_function_are_not_both_traced_in_vain():
+    program = doing(EFFECTS["calls `print`"])
+
+    def outer(x):
+        return program(x + 1)
+
+    with mock.patch.object(compiling, "trace_frame", wraps=compiling.trace_frame) as trace:
+        torch.testing.assert_close(Compiled(outer, fullgraph=False)(INPUTS[0]), outer(INPUTS[0]))
+    assert [call.args[0].function.__name__ for call in trace.call_args_list] == ["outer"]
 
 
 def test_a_long_loop_over_an_input_is_not_unrolled():

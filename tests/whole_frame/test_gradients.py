@@ -133,6 +133,11 @@ def growing_cache(x):
     return keys
 
 
+def causal_for_some_data(x):
+    x = x[None]
+    return F.scaled_dot_product_attention(x, x, x, is_causal=len(x[x > 0]) > 4 and x.dim() == 3)
+
+
 def masked_assignment(x):
     x, low = x.clone(), x[:, 0] < 0
     if low.any():
@@ -156,7 +161,7 @@ PROGRAMS = [
     *(either_side, sides_of_different_sizes, early_return, halving, shrinking, appending, nested_loops),
     *(swapping, writing_in_place, writing_to_the_argument, stopped_gradients, norm_at_zero),
     *(result_that_one_path_drops, dropout_in_a_loop, growing_cache, masked_assignment, scaled_by_a_number),
-    *(with_cond, written_through_a_detached_twin, results_that_share_memory),
+    *(with_cond, causal_for_some_data, written_through_a_detached_twin, results_that_share_memory),
 ]
 
 

@@ -218,6 +218,16 @@ def _extend(frame: Frame, extend: Any, items: Any) -> None:
     cells[0].cell_contents = extend.__self__ + added
 
 
+def _attention(frame: Frame, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch takes only a plain bool for `is_causal`, which libraries work out from a length."""
+    attend: Function = functools.partial(torch.nn.functional.scaled_dot_product_attention, *args, **kwargs)
+    if not isinstance(is_causal := kwargs.get("is_causal"), torch.SymBool):
+        return attend()
+    return read(
+        frame.choose(is_causal, lambda: attend(is_causal=True), lambda: attend(is_causal=False)), "attention"
+    )
+
+
 _FUNCTIONS: dict[Any, Function] = {
     bool: _converting(bool, truth),
     divmod: _divmod,
@@ -259,6 +269,7 @@ _WITH_FRAME: dict[Any, Function] = {
     next: _next,
     sorted: _sorted,
     sum: _sum,
+    torch.nn.functional.scaled_dot_product_attention: _attention,
     tuple: tuple_,
 }
 _METHODS: dict[str, Function] = {
