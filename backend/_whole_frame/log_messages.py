@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from latebind._whole_frame.rebuilding import Make, Scope
 
 _MOST_MESSAGES = 32
 _ON_THE_WAY = ("latebind", "logging")
+# How a symbol or a fake tensor looks in text.
+_TRACED_VALUE = re.compile(r"(u|zuf)\d|FakeTensor|<tensor>")
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -82,7 +85,8 @@ class LogMessages:
     def writes(self, output: Callable[[Any], Make]) -> list[Make]:
         if not self._messages:
             return []
-        if self._has_formatted_symbol:
+        texts = (str(part) for each in self._messages for part in (each.text, *each.args))
+        if self._has_formatted_symbol and any(map(_TRACED_VALUE.search, texts)):
             raise refusal("logs a message that is not plain text", Refusal)
         counts, logged = output(self._counts), list(self._messages)
 

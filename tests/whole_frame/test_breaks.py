@@ -77,6 +77,9 @@ def test_a_fixed_message_is_logged_as_often_as_in_eager(logged):
             if value > 2:
                 LOG.warning("a value is above %d", 2)
         LOG.error("done")
+        if x.sum() > 100:
+            message = f"{len(x[x > 0])} values are too many"
+            raise ValueError(message)
         return x * 2
 
     compiled = Compiled(program)
