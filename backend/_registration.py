@@ -13,8 +13,7 @@ from latebind._eager import EagerLog, EagerPolicy
 from latebind._options import Options
 from latebind._torch_private.isolation import compile_isolated
 from latebind._torch_private.patches.dynamo.frames import Frame
-from latebind._whole_frame.compiling import Takeover
-from latebind._whole_frame.varying import Histories
+from latebind._whole_frame.takeover import Records, Takeover
 
 # Called as `_pipeline.compile_aten_graph` is.
 AtenCompiler = Callable[..., Any]
@@ -28,7 +27,7 @@ class Backend:
         self._compiler = compiler
         self._options = options
         self.eager_log = EagerLog()
-        self._histories = Histories()
+        self._records = Records()
 
     def __call__(
         self,
@@ -51,7 +50,7 @@ class Backend:
             compiler = self._graph_compiler(**frame.settings)
             return dynamo.compile_with_checks(compiler, policy, graph, weights, is_backward)
 
-        return Takeover(frame, self._histories, compile_graph, policy)
+        return Takeover(frame, self._records, compile_graph, policy)
 
     def _graph_compiler(
         self, options: Mapping[str, object] | None = None, mode: str | None = None
@@ -73,7 +72,7 @@ class Backend:
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
         self.eager_log.clear()
-        self._histories = Histories()
+        self._records = Records()
 
 
 def compile_afresh(model: Callable[..., Any], options: Options, compiler: AtenCompiler) -> Callable[..., Any]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from latebind._control_flow.objects.holders import Attribute
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
@@ -20,7 +19,6 @@ from latebind._torch_private.symbols import known
 from latebind._torch_private.tensor_kinds import real_tensors
 from latebind._whole_frame.paths import Place, Walk, is_numeric
 from latebind._whole_frame.reads import Reads
-from latebind.lowering.errors import CaptureError
 
 _DEEPEST = 6
 
@@ -87,8 +85,7 @@ class History:
     """The shapes and numbers that one function has been compiled for, by path."""
 
     def __init__(self) -> None:
-        self.attempts = self.compilations = 0  # Dynamo's, and those of them that we took over
-        self.remembers_number = False  # whether Dynamo has seen it keep a size or a count in a module
+        self.compilations = 0
         self._reads: Reads | None = None
         self._shapes: dict[str, set[tuple[int, ...]]] = collections.defaultdict(set)
         self._numbers: dict[Any, set[Any]] = collections.defaultdict(set)
@@ -101,7 +98,7 @@ class History:
         for place in walk.numbers.values():
             self._numbers[_identity(place)].add(place.value)
 
-    def varying(self, variables: Mapping[str, Any]) -> Varying:
+    def varying(self, variables: Mapping[str, Any], expects_new_sizes: bool) -> Varying:
         """Those that are dynamic from the start, and those that have now been seen to change."""
         found, is_dynamic = (
             Varying(may_grow=frame_inputs.become_dynamic()),
@@ -111,7 +108,7 @@ class History:
             if is_dynamic and type(value) is int and not name.startswith("__"):
                 found.numbers[id(variables), name] = Place("", name, value, variables, name)
             for path, tensor in _tensors_in(value, name, _DEEPEST):
-                is_open = is_dynamic or (self.remembers_number and found.may_grow)
+                is_open = is_dynamic or (expects_new_sizes and found.may_grow)
                 found.add_dims(
                     tensor, path, set(range(tensor.dim())) if is_open else frame_inputs.dynamic_dims(tensor)
                 )
@@ -130,16 +127,6 @@ class History:
             ):
                 found.numbers[key] = place
         return found
-
-
-class Histories:
-    def __init__(self) -> None:
-        self._by_code = WeakIdKeyDictionary()
-        # The calls, by file and name, that led to the latest refusal and would meet it again.
-        self.doomed: list[tuple[str, str, CaptureError]] = []
-
-    def __getitem__(self, code: types.CodeType) -> History:
-        return self._by_code.setdefault(code, History())
 
 
 def _identity(place: Place) -> Any:
