@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -41,7 +41,6 @@ class Explanation:
     host_reads: list[Item]
     ir: str
     source: str
-    graph_breaks: list[Item] = field(default_factory=list)
 
     def __str__(self) -> str:
         sections = {
@@ -49,8 +48,6 @@ class Explanation:
             "Kernels": self.kernels,
             "Fallbacks to ATen": self.fallbacks,
         }
-        if self.graph_breaks:
-            sections["Graph breaks"] = self.graph_breaks
         if self.host_reads:
             sections["Host reads"] = self.host_reads
         lines = [f"latebind compiled {_counted(self.graphs, 'graph')}."]
@@ -106,10 +103,6 @@ def explain(
         host_reads=gathered(_host_reads),
         ir="\n".join(program_text(graph.program) for graph in graphs),
         source="\n".join(graph.source for graph in graphs),
-        graph_breaks=[
-            _item(f"break {number}", reason, location)
-            for number, (location, reason) in enumerate(backend.eager_log.breaks.items(), 1)
-        ],
     )
 
 

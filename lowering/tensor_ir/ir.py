@@ -292,9 +292,7 @@ class If(Op):
     condition: Expr
     then: Block
     otherwise: Block
-    # Tensors from outside that nothing reads afterwards. Whichever block runs owns their memory.
-    taken: list[Value] = field(default_factory=list)
-    operand_fields = ("condition", "taken")
+    operand_fields = ("condition",)
 
     @property
     def blocks(self) -> tuple[Block, ...]:
