@@ -52,6 +52,8 @@ def work(options, journal, done, again, ops, running):
         if verdict.outcome in FAULTS:
             print(sample.key, verdict.outcome, verdict.detail, sample.given.summary(), sep="  ", flush=True)
 
+    # This rebuilds PyTorch's thread pool after the fork. Autograd's threads would race to do so, and abort.
+    torch.set_num_threads(1)
     checker = Checker(ROUTES[options.route], report, starting)
     for op in ops:
         running.value = b""
