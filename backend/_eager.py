@@ -29,6 +29,11 @@ class EagerLog:
     """The parts that have run in eager for one backend, each once."""
 
     parts: dict[tuple[str, Location | None], EagerPart] = field(default_factory=dict)
+    breaks: dict[Location | None, str] = field(default_factory=dict)  # the reason for each graph break
+
+    def clear(self) -> None:
+        self.parts.clear()
+        self.breaks.clear()
 
     def add(self, part: EagerPart, warns: bool) -> None:
         if self.parts.setdefault((part.name, part.location), part) is part and warns:

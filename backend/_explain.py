@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class Explanation:
     host_reads: list[Item]
     ir: str
     source: str
+    graph_breaks: list[Item] = field(default_factory=list)
 
     def __str__(self) -> str:
         sections = {
@@ -48,6 +49,8 @@ class Explanation:
             "Kernels": self.kernels,
             "Fallbacks to ATen": self.fallbacks,
         }
+        if self.graph_breaks:
+            sections["Graph breaks"] = self.graph_breaks
         if self.host_reads:
             sections["Host reads"] = self.host_reads
         lines = [f"latebind compiled {_counted(self.graphs, 'graph')}."]
@@ -103,6 +106,10 @@ def explain(
         host_reads=gathered(_host_reads),
         ir="\n".join(program_text(graph.program) for graph in graphs),
         source="\n".join(graph.source for graph in graphs),
+        graph_breaks=[
+            _item(f"break {number}", reason, location)
+            for number, (location, reason) in enumerate(backend.eager_log.breaks.items(), 1)
+        ],
     )
 
 

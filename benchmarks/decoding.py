@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from timing import Work, Worker, take_turns
+from timing import Work, Worker, race
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
@@ -105,14 +105,7 @@ def measure(folder: Path) -> None:
     for name in names:
         for count in (FEW, MANY):
             workers[f"{name} {count}"] = Worker(functools.partial(decoding, name, folder / name, count))
-    try:
-        for worker in workers.values():
-            worker.load()
-            worker.seconds()
-        seconds = take_turns(workers, ROUNDS)
-    finally:
-        for worker in workers.values():
-            worker.stop()
+    seconds = race(workers, ROUNDS)
     steps = {x: (seconds[f"{x} {MANY}"] - seconds[f"{x} {FEW}"]) / (MANY - FEW) for x in names}
     for name, step in steps.items():
         print(f"{name}: {step * 1e3:.1f} ms a token, {steps['float32'] / step:.2f}x float32")

@@ -85,6 +85,18 @@ def take_turns(workers: Mapping[str, Worker], rounds: int = ROUNDS) -> dict[str,
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
+def race(workers: Mapping[str, Worker], rounds: int) -> dict[str, float]:
+    """`take_turns` for workers that have one piece of work, which this loads and warms up. It stops them."""
+    try:
+        for worker in workers.values():
+            worker.load()
+            worker.seconds()
+        return take_turns(workers, rounds)
+    finally:
+        for worker in workers.values():
+            worker.stop()
+
+
 def _serve(pipe: Connection, prepare: Callable[..., Work]) -> None:
     warnings.simplefilter("ignore")
     for stream in (1, 2):

@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
 # Their harnesses run graphs in eager or in the interpreter, unless a test is chosen to run as C++.
-_MAY_RUN_AS_CPP = ("capture", "export", "models")
+_MAY_RUN_AS_CPP = ("capture", "export", "models", "whole_frame")
 # Files and folders that `scripts/test` leaves out, besides the single tests that are marked slow.
 _SLOW = """
     backend/test_process.py capture/test_recurrent.py capture/test_sweep.py codegen/test_warnings.py
@@ -32,7 +32,7 @@ def pytest_addoption(parser):
         type=float,
         default=0.0,
         metavar="SHARE",
-        help="run this share of each file of capture, export and model tests as C++, and mark them slow",
+        help="run this share of each file of tests that can use the interpreter as C++, and mark them slow",
     )
 
 

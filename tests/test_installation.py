@@ -58,6 +58,11 @@ def test_the_detector_example_compiles_once(capsys):
     assert printed.endswith("Compilations: 1\n")
 
 
+def test_the_experts_example_trains_as_eager_does(capsys):
+    runpy.run_path(str(ROOT / "examples" / "finetune_experts.py"), run_name="__main__")
+    assert "The weights agree with eager's. Compilations: 1\n" in capsys.readouterr().out
+
+
 def test_the_sentence_example_matches_eager(capsys):
     runpy.run_path(str(ROOT / "examples" / "sentence_embeddings.py"), run_name="__main__")
     assert "closest to 'A kitten is resting on a rug.'" in capsys.readouterr().out

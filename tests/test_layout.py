@@ -35,6 +35,8 @@ LAYERS = {
     "backend/_torch_private": ["_progress", "lowering"],
     "backend/_tracer": CAPTURE,
     "backend/_control_flow": [*CAPTURE, "_tracer.interface", "_tracer.interruptions"],
+    "backend/_gradients": [*CAPTURE, "_tracer"],
+    "backend/_whole_frame": [*CAPTURE, "_tracer", "_control_flow", "_export", "_gradients", "_eager"],
     "backend/_export": [*CAPTURE, "_tracer", "_control_flow", "_progress"],
 }
 CODEGEN_MAY_IMPORT = {

@@ -34,7 +34,7 @@ def checked_graph_call(
     `written` are the positions of the arguments that the graph updates in place.
     """
     # AOTAutograd compiles for the overlaps that it can see, which are those within one storage.
-    traced_overlaps = {each for each in _overlaps(example_inputs, written) if each.shares_storage}
+    traced_overlaps = {each for each in overlaps(example_inputs, written) if each.shares_storage}
 
     def run_in_eager(arguments: Sequence[Any], reason: str) -> Any:
         eager.report("call", reason, first_location(graph))
@@ -43,7 +43,7 @@ def checked_graph_call(
     def call(*arguments: Any) -> Any:
         if may_have_tangents() and any(map(_has_tangent, arguments)):
             return run_in_eager(arguments, "it was given a dual tensor of forward-mode differentiation.")
-        if written and not _overlaps(arguments, written) <= traced_overlaps:
+        if written and not overlaps(arguments, written) <= traced_overlaps:
             return run_in_eager(arguments, "it writes to an argument that overlaps another.")
         return compiled(*arguments)
 
@@ -54,7 +54,7 @@ def _has_tangent(value: object) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def _overlaps(arguments: Sequence[Any], written: Collection[int]) -> set[_Overlap]:
+def overlaps(arguments: Sequence[Any], written: Collection[int]) -> set[_Overlap]:
     """Each pair of tensors whose elements meet, and of which one is written."""
     if not written:
         return set()

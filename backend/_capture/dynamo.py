@@ -6,6 +6,7 @@ graph to ATen. Both evaluations go through the table of forms, so they agree on 
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -37,6 +38,8 @@ from latebind._torch_private.patches.dynamo import (
     node_evaluation,
     packed_sequences,
     random_draws,
+    scalar_inputs,
+    takeover,
     tensorified_floats,
 )
 from latebind._torch_private.patches.jagged import cached_row_lengths, jagged_tangents, row_length_attributes
@@ -62,6 +65,8 @@ def install(backend_type: type) -> None:
     function_replacement.install(REPLACEMENTS)
     packed_sequences.install()
     random_draws.install()
+    scalar_inputs.install()
+    takeover.install()
     tensorified_floats.install()
     frames.install(backend_type, recovery.compile_frame)
 
@@ -75,19 +80,7 @@ def compile_dynamo_graph(
 ) -> Callable[..., Any]:
     example_inputs = size_arguments.drop_size_arguments(graph, example_inputs)
 
-    def compile_checked(aten_graph: GraphModule, weights: Sequence[int], is_backward: bool) -> Compiled:
-        try:
-            run = compile_graph(aten_graph, weights)
-        except Exception as error:
-            if not (is_backward and recovery.may_recover(error, eager)):
-                raise
-            reason = f"compiling it failed with {summary_of(error)}"
-            eager.report("backward graph", reason, first_location(aten_graph))
-            return Compiled(in_aten(aten_graph), is_native=False)
-        native_run = getattr(run, "native_run", None)
-        checked = CheckedCall(native_run or run, aten_graph, not is_backward, eager)
-        return Compiled(checked.run, is_native=native_run is not None)
-
+    compile_checked = functools.partial(compile_with_checks, compile_graph, eager)
     try:
         compiled, written = _compile_through_forms(graph, example_inputs, compile_checked, native_operators)
     except Exception as error:
@@ -97,6 +90,25 @@ def compile_dynamo_graph(
         eager.report("graph", f"compiling it failed with {summary_of(error.__cause__ or error)}", location)
         return graph.forward
     return checked_graph_call(compiled, graph, example_inputs, written, eager)
+
+
+def compile_with_checks(
+    compile_graph: CompileGraph,
+    eager: EagerPolicy,
+    graph: GraphModule,
+    weights: Sequence[int],
+    is_backward: bool,
+) -> Compiled:
+    try:
+        run = compile_graph(graph, weights)
+    except Exception as error:
+        if not (is_backward and recovery.may_recover(error, eager)):
+            raise
+        eager.report("backward graph", f"compiling it failed with {summary_of(error)}", first_location(graph))
+        return Compiled(in_aten(graph), is_native=False)
+    native_run = getattr(run, "native_run", None)
+    checked = CheckedCall(native_run or run, graph, not is_backward, eager)
+    return Compiled(checked.run, is_native=native_run is not None)
 
 
 def _compile_through_forms(

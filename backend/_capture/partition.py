@@ -37,7 +37,7 @@ def partition(
     at_risk = _at_risk(joint, forward_results, expects_writes)
     after_tangents = _reachable(filter(joint_graph.is_tangent, nodes), lambda node: node.users)
     for node in nodes:
-        if _is_random(node) and node not in after_tangents:
+        if is_random(node) and node not in after_tangents:
             joint_graph.keep_in_forward(node)
         if node.op == "call_function" and not node.users and node.is_impure():
             if node in after_tangents or (joint_graph.is_in_backward(node) and _name(node) == "copy_"):
@@ -49,7 +49,13 @@ def partition(
     forward = _reachable([*inputs, *forward_results], lambda node: node.all_input_nodes)
     forward |= {user for node in forward for user in node.users if user.target is operator.getitem}
     needed = _reachable(backward_results, lambda node: node.all_input_nodes)
-    saved = _cheapest_cut([node for node in nodes if node in needed], forward, backward_results, at_risk)
+    saved = cheapest_cut(
+        [node for node in nodes if node in needed],
+        forward,
+        backward_results,
+        lambda node: saving_cost(node, is_copied=node in at_risk),
+        is_repeatable,
+    )
     return joint_graph.split(joint, saved, num_fwd_outputs, copied=at_risk.intersection(saved))
 
 
@@ -57,23 +63,23 @@ def _at_risk(joint: GraphModule, results: list[Node], expects_writes: bool) -> s
     """The tensors that may hold other values by the time backward runs. Forward saves a copy of these."""
     tensors = [node for node in results if isinstance(node.meta.get("val"), torch.Tensor)]
     # Autograd would not notice a write through such a result, which is not its view of the saved tensor.
-    behind_views = {_base(node) for node in tensors if _is_view(node) and _base(node).op != "placeholder"}
+    behind_views = {base_of(node) for node in tensors if is_view(node) and base_of(node).op != "placeholder"}
     at_risk = joint_graph.overwritten_inputs(joint) | behind_views
     if expects_writes:
         inputs = joint.graph.find_nodes(op="placeholder")
-        at_risk |= {node for node in (*inputs, *map(_base, tensors)) if not _is_saved_by_eager(node)}
+        at_risk |= {node for node in (*inputs, *map(base_of, tensors)) if not _is_saved_by_eager(node)}
     return {node for node in at_risk if isinstance(node.meta.get("val"), torch.Tensor)}
 
 
 def _is_saved_by_eager(node: Node) -> bool:
     readers = (user for user in node.users if not _name(user).startswith("sym_"))
     return any(
-        _is_saved_by_eager(user) if _is_view(user) else joint_graph.is_in_backward(user) for user in readers
+        _is_saved_by_eager(user) if is_view(user) else joint_graph.is_in_backward(user) for user in readers
     )
 
 
-def _base(node: Node) -> Node:
-    return _base(node.all_input_nodes[0]) if _is_view(node) else node
+def base_of(node: Node) -> Node:
+    return base_of(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def _reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -85,8 +91,12 @@ def _reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Nod
     return found
 
 
-def _cheapest_cut(
-    needed: list[Node], forward: set[Node], results: list[Node], at_risk: set[Node]
+def cheapest_cut(
+    needed: list[Node],
+    forward: set[Node],
+    results: list[Node],
+    cost_of: Callable[[Node], int | None],
+    may_repeat: Callable[[Node], bool],
 ) -> list[Node]:
     """Each forward value is an edge that costs its saving. Edges without a capacity cannot be cut."""
     import networkx  # type: ignore[import-untyped]  # slow to import, and inference never needs it
@@ -97,11 +107,9 @@ def _cheapest_cut(
         if node not in forward:
             network.add_edges_from(((source, "out"), _SINK) for source in node.all_input_nodes)
             continue
-        cost = _saving_cost(node)
-        if cost is not None and node in at_risk:
-            cost += 2 * _bytes(node.meta["val"])
+        cost = cost_of(node)
         network.add_edge((node, "in"), (node, "out"), **({} if cost is None else {"capacity": cost}))
-        if _is_repeatable(node):
+        if may_repeat(node):
             network.add_edges_from(((source, "out"), (node, "in")) for source in node.all_input_nodes)
         else:
             network.add_edge(_SOURCE, (node, "in"))
@@ -114,53 +122,58 @@ def _name(node: Node) -> str:
     return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
+        return is_view(node.all_input_nodes[0])
     return isinstance(node.target, OpOverload) and node.target.is_view
 
 
-def _is_random(node: Node) -> bool:
+def is_random(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
 
 
 def _is_fusible(node: Node) -> bool:
-    if not isinstance(node.target, OpOverload) or _is_random(node):
+    if not isinstance(node.target, OpOverload) or is_random(node):
         return False
     return node.target.is_view or torch.Tag.pointwise in node.target.tags or _name(node) in _FUSIBLE
 
 
-def _decides_a_size(node: Node) -> bool:
+def decides_a_size(node: Node) -> bool:
     """Whether this is a selection's mask. Computed again it could round to another count."""
     value = node.meta.get("val")
     is_mask = isinstance(value, torch.Tensor) and value.dtype in (torch.bool, torch.uint8)
     return any(
-        _decides_a_size(user)
-        if _is_view(user)
+        decides_a_size(user)
+        if is_view(user)
         else _name(user) == "nonzero" or (is_mask and _name(user) in _SELECTIONS)
         for user in node.users
     )
 
 
-def _is_repeatable(node: Node) -> bool:
+def is_repeatable(node: Node) -> bool:
     if node.op == "placeholder":
         return False
-    if node.op == "get_attr" or node.target is operator.getitem or _is_view(node):
+    if node.op == "get_attr" or node.target is operator.getitem or is_view(node):
         return True
     if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)):
         return not any(isinstance(source.meta.get("val"), torch.Tensor) for source in node.all_input_nodes)
-    return _is_fusible(node) and not _decides_a_size(node)
+    return _is_fusible(node) and not decides_a_size(node)
 
 
-def _saving_cost(node: Node) -> int | None:
+def saving_cost(node: Node, is_copied: bool) -> int | None:
     """Roughly the bytes moved, or None for a value that cannot be saved."""
+    cost = _storing_cost(node)
+    return cost + 2 * _bytes(node.meta["val"]) if is_copied and cost is not None else cost
+
+
+def _storing_cost(node: Node) -> int | None:
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor):
         is_number = isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
-        return 1 if node.op == "placeholder" or (is_number and not _is_repeatable(node)) else None
+        return 1 if node.op == "placeholder" or (is_number and not is_repeatable(node)) else None
     if node.op == "placeholder":
         return 1
-    if node.op == "get_attr" or _is_view(node):
+    if node.op == "get_attr" or is_view(node):
         return None
     size = _bytes(value)
     is_stored_anyway = not _is_fusible(node) or any(_needs_memory(user) for user in node.users)
@@ -172,6 +185,6 @@ def _bytes(value: torch.Tensor) -> int:
 
 
 def _needs_memory(user: Node) -> bool:
-    if _is_view(user):
+    if is_view(user):
         return any(map(_needs_memory, user.users))
     return user.op == "output" or _name(user) in ("addmm", "bmm", "convolution", "mm")

@@ -11,6 +11,6 @@ def refusal(guard: UndecidedGuard, stack_trace: str | None) -> CaptureError:
         f"latebind cannot trace this line as one graph: it needs the value of `{guard.cond}`, "
         "which depends on data.",
         Location.from_stack_trace(stack_trace),
-        "A size may depend on data, but a Python branch, a list's length and a tensor's rank may not.\n"
-        "Use torch.cond or torch.while_loop, give squeeze its dimension, or compile without fullgraph=True.",
+        "A size may depend on data, but a tensor's rank may not.\n"
+        "Give squeeze its dimension, or compile without fullgraph=True.",
     )

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from latebind._control_flow.runtime import entry_points
-from latebind._control_flow.source import definitions, rejoining, rewriting, syntax
+from latebind._control_flow.source import definitions, outlining, rejoining, rewriting, syntax
 from latebind._tracer.interruptions import CONVERTED, NeedsConversion
 from latebind.lowering.errors import CaptureError, Location
 
@@ -59,6 +59,9 @@ class Conversions:
         self._deferred: set[tuple[str, int]] = set()  # the statements whose paths rejoin late
         # What `installed` made of a code object, back to the original.
         self._originals: dict[int, tuple[Code, Code]] = {}
+
+    def __len__(self) -> int:
+        return len(self._converted)
 
     def add(self, requests: Sequence[NeedsConversion], reached: Iterable[Any]) -> None:
         """For a trace that has ended. `reached` has the objects that its functions could get at."""
@@ -116,7 +119,7 @@ class Conversions:
         deferred = {line for file, line in self._deferred if file == code.co_filename}
         outer_names = frozenset(code.co_freevars) - {"__class__"}
         rewritten = rewriting.rewrite(definition, self.keeps_apart, outer_names, deferred)
-        self._converted[code.co_filename, code] = _compile(rewritten, code)
+        self._converted[code.co_filename, code] = _finish(_compile(rewritten, code), code.co_name)
 
     def _replacement(self, code: Code) -> Code:
         if converted := self._converted.get((code.co_filename, code)):
@@ -162,7 +165,26 @@ def _compile(definition: Any, original: Code) -> Code:
         flags = __future__.annotations.compiler_flag
         compiled = compile(module, original.co_filename, "exec", flags=flags, dont_inherit=True)
     _, _, _, code, *_ = _nested_codes(compiled)
-    return _finish(code, original.co_name)
+    return code
+
+
+def with_loops_outlined(code: Code, namespace: dict[str, Any], line: int) -> Code | None:
+    """For a function whose graph breaks at this line. None unless that is in a loop. See `outlining.py`."""
+    definition: Any = definitions.find_definition(code, namespace)
+    if not outlining.can_outline(definition, line):
+        return None
+    copy: Any = syntax.copy_of(definition)
+    outlining.outline(copy, line)
+    outlined = _compile(copy, code)
+    constants = [
+        x.replace(co_name=code.co_name) if isinstance(x, Code) and is_outlined(x) else x
+        for x in outlined.co_consts
+    ]
+    return outlined.replace(co_consts=tuple(constants)) if outlined.co_freevars == code.co_freevars else None
+
+
+def is_outlined(code: Code) -> bool:
+    return code.co_qualname.rpartition(".")[2].startswith(rewriting.BLOCK_PREFIX)
 
 
 def _finish(code: Code, name: str) -> Code:

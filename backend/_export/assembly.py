@@ -20,6 +20,7 @@ from latebind._export.state.ownership import owner_of
 from latebind._torch_private.fake_tensors import symbols_in, value_range
 from latebind._torch_private.programs import TreeSpec, new_program, rename
 from latebind._torch_private.tensor_kinds import wrapped_tensors
+from latebind._tracer.graphs import as_module
 from latebind._tracer.pruning import prune
 
 _MARK = {"latebind": 1}
@@ -75,7 +76,7 @@ def assemble(
     for node in reversed([*lifted, *inputs.placeholders]):
         if node is not (first := next(iter(graph.nodes))):
             first.prepend(node)
-    module = _module(graph, itertools.count())
+    module = as_module(graph, itertools.count())
     module.meta["custom"] = dict(_MARK)
     input_specs = [
         specs.InputSpec(
@@ -139,16 +140,6 @@ def _lift(inputs: Inputs, held: Sequence[Held]) -> dict[fx.Node, Held]:
         node.target = node.name
         lifted[node] = each
     return dict(sorted(lifted.items(), key=lambda pair: list(_PREFIXES).index(pair[1].kind)))
-
-
-def _module(graph: fx.Graph, numbers: Any) -> fx.GraphModule:
-    subgraphs = {}
-    for node in graph.nodes:
-        if node.op == "get_attr":
-            node.target = f"region_{next(numbers)}"
-            rename(node, node.target)
-            subgraphs[node.target] = _module(node.meta.pop("graph"), numbers)
-    return fx.GraphModule(subgraphs, graph)
 
 
 def _argument(node: Any) -> Any:

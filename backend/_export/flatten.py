@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import operator
 from dataclasses import dataclass
@@ -105,7 +104,7 @@ def flatten_program(program: ExportedProgram) -> FlatProgram:
     if not is_ours(program):
         program = export_again(program)
     labels = Relabelling(_input_ranges(program))
-    module = _copy(program.graph_module, labels)
+    module = labels.module(program.graph_module)
     graph = module.graph
     mutated = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     contiguous = _take_out_memory_checks(graph)
@@ -180,18 +179,6 @@ def _input_ranges(program: ExportedProgram) -> dict[Any, tuple[int, int | None]]
     )
     symbols = symbols_in([node.meta["val"] for node in given])
     return {symbol: ranges[symbol.name] for symbol in sorted(symbols, key=lambda x: (len(x.name), x.name))}
-
-
-def _copy(module: fx.GraphModule, labels: Relabelling) -> fx.GraphModule:
-    """A program reshapes, since it may be given any strides. To lowering, every reshape is a view."""
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        if "val" in node.meta:
-            node.meta["val"] = labels.value(node.meta["val"])
-        if node.target is aten.reshape.default:
-            node.target = aten.view.default
-    names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
-    return fx.GraphModule({name: _copy(getattr(module, name), labels) for name in names}, graph)
 
 
 def _take_parts_as_inputs(node: fx.Node, split: Any) -> list[tuple[Part, fx.Node]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -93,6 +93,17 @@ class Inputs:
         for dim in dims:
             declared = Declared(f"state {id(tensor)} {dim}", may_narrow=False, may_fix=False)
             shape[dim] = self._size(shape[dim], declared, f"{name}.shape[{dim}]")
+        self._add_held(tensor, name, shape)
+
+    def add_guarded(self, tensor: Tensor, name: str, shape: Sequence[int], dims: Collection[int]) -> None:
+        """The same for `torch.compile`, which compiles apart for a size of 0 or 1."""
+        sizes = [
+            self._size(size, Declared(low=2) if dim in dims else None, f"{name}.shape[{dim}]")
+            for dim, size in enumerate(shape)
+        ]
+        self._add_held(tensor, name, sizes)
+
+    def _add_held(self, tensor: Tensor, name: str, shape: Sequence[Size]) -> None:
         self.graphs.define_from(self.recorder.node_of(self.recorder.fake(tensor, name, shape)))
 
     def check_declarations(self) -> None:

@@ -115,6 +115,9 @@ class ExportMode(TorchFunctionMode):
         finally:
             self.resolver.inside_pytorch = before
 
+    def _call_operator(self, op: schemas.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return custom_operators.trace_through(self.resolver.inputs, op, args, kwargs)
+
     def _trace_ourselves(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_region_operator(func):
             if func.name() not in structured_operators.OPERATORS:
@@ -128,9 +131,11 @@ class ExportMode(TorchFunctionMode):
                     return result
             func = schemas.resolve_overload(func, args, kwargs)
         if isinstance(func, schemas.OpOverload):
-            return custom_operators.trace_through(self.resolver.inputs, func, args, kwargs)
+            return self._call_operator(func, args, kwargs)
         if any(isinstance(x, GrowingList) for x in (*args, *kwargs.values())):
             return _with_growing_list(func, *args, **kwargs)
+        if func is Tensor.tolist:  # It was called on a real tensor, and a fake one has its own.
+            return args[0].tolist()
         if func == _SET_DATA:
             return self.recorder.rebind(*args)
         if func is Tensor.__format__ and _is_integer(args[0]):  # The string may be a key.

@@ -5,13 +5,14 @@ In the program itself they are unbacked symbols, so that loading it cannot guard
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from latebind._capture import hooks
 from latebind._torch_private.fake_tensors import FakeEnv, formula, value_range
@@ -31,6 +32,17 @@ class Relabelling:
             self._names[old] = new = sympy.Symbol(f"s{number}", integer=True)
             self._examples[new], self.ranges[new.name] = low, (low, high)
             self._world.adopt(new, value_range(low, high))
+
+    def module(self, module: fx.GraphModule) -> fx.GraphModule:
+        """A program reshapes, since it may be given any strides. To lowering, every reshape is a view."""
+        graph = copy.deepcopy(module.graph)
+        for node in graph.nodes:
+            if "val" in node.meta:
+                node.meta["val"] = self.value(node.meta["val"])
+            if node.target is torch.ops.aten.reshape.default:
+                node.target = torch.ops.aten.view.default
+        names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+        return fx.GraphModule({name: self.module(getattr(module, name)) for name in names}, graph)
 
     def value(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

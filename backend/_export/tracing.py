@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +17,12 @@ from torch.export import ExportedProgram
 
 from latebind._capture import hooks
 from latebind._capture.mode import FormMode
-from latebind._capture.table import REPLACEMENTS
 from latebind._control_flow.conversion import Conversions
 from latebind._control_flow.merge import raising
 from latebind._control_flow.objects import watching
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
 from latebind._control_flow.objects.settings import Settings
-from latebind._control_flow.redirection import redirected
-from latebind._control_flow.runtime import structured_operators
-from latebind._export import outputs
+from latebind._export import attempts, outputs
 from latebind._export.ambient import interception, unpredictable
 from latebind._export.ambient.readings import Readings, SimulatedClock
 from latebind._export.assembly import Convention, Held, assemble
@@ -38,14 +34,8 @@ from latebind._export.state import dropped_state, ownership, sharing
 from latebind._export.state.assignments import assignments, replaced_tensors
 from latebind._export.state.first_call import FirstCall
 from latebind._export.state.resizing import Resizing
-from latebind._torch_private.patches.shapes.size_listener import listening
-from latebind._tracer import interruptions
-from latebind._tracer.interface import active
 from latebind._tracer.interruptions import (
-    CannotRejoin,
-    Disagreement,
     Interruption,
-    NeedsConversion,
     Refusal,
     describe_line,
     origin_of,
@@ -58,16 +48,6 @@ from latebind.lowering.errors import CaptureError, Location
 _LOCK = threading.RLock()
 # Offsets and steps in nanoseconds: the real time, a future that races, and the past.
 _SIMULATED_CLOCKS = ((0, 0), (31_415_926_535_897_932, 27_182_818_284_590_451), (-161_803_398_874_989_485, 1))
-
-
-class _Incomplete(Exception):
-    def __init__(
-        self,
-        requests: Sequence[NeedsConversion],
-        imports: Sequence[watching.NeedsImport],
-        reached: Sequence[Any],
-    ) -> None:
-        self.requests, self.imports, self.reached = requests, imports, reached
 
 
 @dataclass(frozen=True)
@@ -147,7 +127,7 @@ class _Attempts:
 
     def trace(self) -> Traced:
         try:
-            return self._attempt_until_complete()
+            return attempts.until_complete(self._conversions, self._prepared_attempt)
         except Refusal as refusal:
             raise refusal.error from refusal.__cause__
         except CaptureError:
@@ -157,29 +137,10 @@ class _Attempts:
                 raise
             raise self._failure(error) from error
 
-    def _attempt_until_complete(self) -> Traced:
-        conversions = self._conversions
-        replacements = {
-            **REPLACEMENTS,
-            torch.cond: structured_operators.cond,
-            torch.while_loop: structured_operators.while_loop,
-        }
-        while True:
-            self._first_call.run()
-            try:
-                with redirected(replacements), conversions.installed(), self._sharing.separated():
-                    return self._attempt()
-            except _Incomplete as incomplete:
-                for each in incomplete.imports:
-                    each.load()
-                conversions.add(incomplete.requests, incomplete.reached)
-            except Disagreement:
-                if conversions.keeps_apart:
-                    raise
-                conversions.keep_apart()
-            except CannotRejoin as refusal:
-                if not (refusal.error.location and conversions.rejoin_later(refusal.error.location)):
-                    raise
+    def _prepared_attempt(self, converted: AbstractContextManager[None]) -> Traced:
+        self._first_call.run()
+        with converted, self._sharing.separated():
+            return self._attempt()
 
     def _attempt(self) -> Traced:
         recorder = Recorder(raising.check_handlers)
@@ -190,17 +151,9 @@ class _Attempts:
             stack.callback(snapshot.restore)
             stack.callback(Settings().restore)
             self._first_call.preset()
-            for context in (
-                _without_collection(),
-                _setting(active, RegionTracer(recorder)),
-                _setting(interruptions.raised, raised),
-                _setting(interruptions.entry_frame, sys._getframe()),
-                recorder.seeds.watched(),
-                recorder.fake_env.entered(),
-                listening(resolver),
-                recorder,
-            ):
-                stack.enter_context(context)
+            stack.enter_context(
+                attempts.recording(recorder, RegionTracer(recorder), resolver, raised, sys._getframe())
+            )
             args, kwargs = self._convention.in_spec.unflatten([inputs.add(leaf) for leaf in self._leaves])
             inputs.check_declarations()
             self._sharing.make_views(recorder)
@@ -233,22 +186,15 @@ class _Attempts:
             except Exception:
                 if not (raised or resolver.requests):
                     raise
-            # `raised` forgets a refusal that is dismissed, but a guessed guard still spoils the trace.
-            requests = [*resolver.requests, *(each for each in raised if isinstance(each, NeedsConversion))]
-            imports = [each for each in raised if isinstance(each, watching.NeedsImport)]
-            if any(
-                [self._first_call.review(snapshot), self._readings.review(), state_differs, requests, imports]
-            ):
-                raise _Incomplete(requests, imports, list(snapshot.reached.values()))
-            if raised:
-                raise raised[-1]
+            again = [self._first_call.review(snapshot), self._readings.review(), state_differs]
+            attempts.review(raised, resolver, snapshot, must_repeat=any(again))
             notices = list(resolver.notices)
             if recorder.seeds.were_set():
                 notices.append("the model seeds PyTorch's generator, but the exported program does not")
         if self._references is not None:
             # The snapshot has grown by what the functions that ran can reach, such as their defaults.
             if self._references.replace_in(snapshot.reached.values()):
-                raise _Incomplete([], [], [])
+                raise attempts.Incomplete([], [], [])
             self._references.refuse_if_in_tuples(snapshot.reached.values(), self._location)
         sharing.require_at_run_time(inputs, self._held)
         program = assemble(inputs, self._held, self._convention, out_spec)
@@ -269,27 +215,6 @@ class _Attempts:
         if (origin := self._readings.last_opaque) is not None:
             advice += f"\nNor can it follow `{origin.call}` ({origin.location}). {origin.advice}"
         return CaptureError(problem, origin_of(error) or self._location, advice)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The collector runs others' callbacks and finalizers at any point, and those would be traced too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def _location_of(model: Any) -> Location | None:

@@ -11,7 +11,7 @@ from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMe
 from torch.fx import GraphModule
 
 # Tells the next graph which dimensions of a result vary. Older releases name it otherwise.
-_mark_dynamic: Callable[[torch.Tensor, set[int]], None] = (
+mark_dynamic: Callable[[torch.Tensor, set[int]], None] = (
     getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
     or runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]
 )
@@ -42,7 +42,7 @@ def direct_call(
     def call(*arguments: Any) -> list[Any]:
         results = run(arguments)
         for position, dims in varying:
-            _mark_dynamic(results[position], dims)
+            mark_dynamic(results[position], dims)
         return results
 
     return call

@@ -28,6 +28,15 @@ from latebind.lowering.torch_private import SYMBOLIC, formula
 __all__ = ["SYMBOLIC", "FakeTensor", "TorchDispatchMode", "formula"]
 
 _KINDS: dict[type, type] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+_FAKE_ATTRIBUTES = (
+    "constant",
+    "dispatch_keys",
+    "fake_device",
+    "fake_mode",
+    "last_seen",
+    "pytype",
+    "real_tensor",
+)
 
 
 def example_of(size: Size) -> int:
@@ -58,14 +67,16 @@ class FakeEnv:
         )
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, is_export: bool = True) -> Iterator[None]:
+        """For `torch.compile`, grad mode stays as it is and `torch.compiler.is_exporting()` is false."""
+        has_gradients = torch.is_grad_enabled() and not is_export
         _nt_view_dummy()  # PyTorch keeps the first one that it makes, so that must not be a fake.
         with (
             hooks_enabled(),
             torch.inference_mode(False),
-            torch.no_grad(),
+            torch.set_grad_enabled(has_gradients),
             tracing(TracingContext(self.mode)),
-            _compiling_state_context(),
+            _compiling_state_context() if is_export else contextlib.nullcontext(),
             enable_python_dispatcher(),
             without_shape_errors(),
             self.mode,
@@ -169,6 +180,17 @@ def forget_value(fake: Any) -> None:
 
 def forget_counts(fake: Any) -> None:
     fake.nonzero_memo = fake.item_memo = fake.unique_memo = fake.unique_consecutive_memo = None
+
+
+def own_attributes(fake: Any) -> list[str]:
+    """Those that a program may have set."""
+    return [name for name in vars(fake) if not name.startswith("_") and name not in _FAKE_ATTRIBUTES]
+
+
+def share_count(mask: Any, twin: Any) -> None:
+    """Selections by the twin get the size that those by the mask got, unless that has been written to."""
+    if mask._version == 0 and mask.nonzero_memo is not None:
+        twin.nonzero_memo = mask.nonzero_memo
 
 
 def remembered_counts(fake: Any) -> list[Any]:

@@ -85,6 +85,11 @@ def wrapped_tensors(value: Any) -> dict[str, torch.Tensor]:
         return {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
 
 
+def inner_parts(wrapper: Any) -> list[torch.Tensor]:
+    with without_overrides():
+        return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+
+
 def inner_tensors(value: object) -> Iterator[torch.Tensor]:
     """The tensors that hold an argument's memory: itself, or those that a subclass wraps."""
     if is_traceable_wrapper_subclass(value):

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Iterator, Mapping
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from torch._dynamo import exc
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, graph_break_log
+from torch._dynamo.utils import counters
 from torch._guards import TracingContext
 from torch.utils._sympy.value_ranges import ValueRangeError
 
 from latebind._torch_private.symbols import UndecidedGuard
 from latebind.lowering.errors import Location
+
+_ASK_FOR_EAGER = ("DisableContext.", "get_nonrecursive_disable_wrapper.", "graph_break", "skip_frame")
 
 
 class TracedLine(NamedTuple):
@@ -44,6 +47,22 @@ def break_graph(reason: str) -> NoReturn:
     raise exc.Unsupported(reason)
 
 
+def count_break(error: BaseException) -> None:
+    """Dynamo leaves out of its count a break at a jump, and one after which it does not resume."""
+    if isinstance(error, exc.Unsupported):
+        error.remove_from_stats()
+        error.add_to_stats("graph_break")
+    else:
+        counters["graph_break"][str(error)] += 1
+
+
+def log_break(reason: str, location: Location | None) -> None:
+    """For `TORCH_LOGS=graph_breaks`."""
+    graph_break_log.debug(
+        "Graph break in user code at %s\nGraph Break Reason: latebind: %s", location, reason
+    )
+
+
 def is_signal(error: BaseException) -> bool:
     """Whether Dynamo raised this to steer itself: to restart, to break the graph or to skip the frame."""
     return isinstance(error, exc.RestartAnalysis | exc.SkipFrame | exc.Unsupported | exc.ObservedException)
@@ -53,6 +72,12 @@ def is_a_break_to_dynamo(error: BaseException) -> bool:
     """Whether Dynamo breaks the graph by itself when a call on fake tensors raises this."""
     causes = (*exc.exceptions_allowed_to_be_fallback, UndecidedGuard, ValueRangeError, TypeError)
     return is_signal(error) or isinstance(error, causes) or isinstance(error.__cause__, causes)
+
+
+def asks_for_eager(frame: FrameType) -> bool:
+    """Whether it is a call of `graph_break`, or of a function that compiling is disabled for."""
+    module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname
+    return module.startswith("torch._dynamo.") and name.startswith(_ASK_FOR_EAGER)
 
 
 def lines_in_try() -> Iterator[TracedLine]:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from latebind._torch_private.fake_tensors import SYMBOLIC, FakeEnv, formula
 from latebind._torch_private.patches.shapes.late_guards import inside_region
+from latebind._torch_private.programs import rename
 from latebind._tracer import arithmetic
 from latebind._tracer.interruptions import Refusal, current_trace
 from latebind._tracer.operators import REQUIRE
@@ -41,6 +42,9 @@ class Region:
     tests: dict[Any, Any] = field(default_factory=dict)  # the outcome of each, by `comparison_of`
     # For each block of outer memory that it writes, what that held before.
     overwritten: dict[Any, Any] = field(default_factory=dict)
+    # If it computes a gradient: of which region, and a placeholder for each node that it reads there.
+    forward: Region | None = None
+    wanted: dict[fx.Node, fx.Node] = field(default_factory=dict)
 
     def outwards(self) -> Iterator[Region]:
         region: Region | None = self
@@ -65,6 +69,7 @@ class Graphs:
     def __init__(self, fake_env: FakeEnv, check_call: CallCheck) -> None:
         self.fake_env, self._check_call = fake_env, check_call
         self.root = self.region = Region(None, [])
+        self.closed: dict[fx.Graph, Region] = {}
 
     @contextlib.contextmanager
     def nested(self, facts: Sequence[Any] = ()) -> Iterator[Region]:
@@ -85,6 +90,16 @@ class Graphs:
         finally:
             self.region, region.is_open = outer, False
 
+    @contextlib.contextmanager
+    def around(self) -> Iterator[None]:
+        """Makes the region around the current one current."""
+        inner = self.region
+        self.region = inner.parent or inner
+        try:
+            yield
+        finally:
+            self.region = inner
+
     def call(self, target: Any, args: Sequence[Any], value: Any, kwargs: Mapping[str, Any] = {}) -> fx.Node:
         """Arguments may be nodes of any enclosing region, and symbolic numbers."""
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), self._argument)
@@ -103,6 +118,8 @@ class Graphs:
         region = region or self.region
         if node.graph is region.graph:
             return node
+        if region.forward is not None and node.graph is region.forward.graph:
+            return self._from_forward(node, region, region.forward)
         if region.parent is None:
             raise escaped()
         outer = self.local(node, region.parent)
@@ -116,6 +133,13 @@ class Graphs:
                 inner = region.placeholder(outer.name, value)
             region.captured[outer] = inner
         return region.captured[outer]
+
+    def _from_forward(self, node: fx.Node, region: Region, forward: Region) -> fx.Node:
+        if outer := next((outer for outer, inner in forward.captured.items() if inner is node), None):
+            return self.local(outer, region)
+        if node not in region.wanted:
+            region.wanted[node] = region.placeholder(node.name, node.meta["val"])
+        return region.wanted[node]
 
     def outermost(self, node: fx.Node) -> fx.Node:
         """The inverse of `local`."""
@@ -200,7 +224,19 @@ class Graphs:
                     first.prepend(node)
             subgraphs.append(self.region.graph.create_node("get_attr", "region"))
             subgraphs[-1].meta["graph"] = region.graph
+            self.closed[region.graph] = region
         return subgraphs, operands
+
+
+def as_module(graph: fx.Graph, numbers: Iterator[int]) -> fx.GraphModule:
+    """For a finished graph. `numbers` names its regions."""
+    subgraphs = {}
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            node.target = f"region_{next(numbers)}"
+            rename(node, node.target)
+            subgraphs[node.target] = as_module(node.meta.pop("graph"), numbers)
+    return fx.GraphModule(subgraphs, graph)
 
 
 def escaped() -> Refusal:

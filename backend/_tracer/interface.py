@@ -116,6 +116,9 @@ class Tracer(Protocol):
 
     # Regions
 
+    def before_unrolling(self, steps: int) -> None:
+        """Told of each loop of known length in a function that decides on data."""
+
     def new_region(self, facts: Sequence[Formula]) -> AbstractContextManager[Region]:
         """A region inside the current one, which runs only where the facts hold."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -72,17 +72,18 @@ def _needed_by_loop(body: fx.Graph, kept: set[int], carried: int) -> set[int]:
     params = body.find_nodes(op="placeholder")[:carried]
     roots = [results[-1], *filter(has_effect, body.nodes)]
     while True:
-        reached = _ancestors([*roots, *(results[n] for n in kept)])
+        reached = ancestors([*roots, *(results[n] for n in kept)])
         needed = kept | {n for n, param in enumerate(params) if param in reached}
         if needed == kept:
             return kept
         kept = needed
 
 
-def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+def ancestors(nodes: Iterable[fx.Node], beyond: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
+    """These nodes and those that they read, except what lies behind a node that `beyond` rejects."""
     reached, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) not in reached:
             reached.add(node)
-            pending += node.all_input_nodes
+            pending += node.all_input_nodes if beyond(node) else []
     return reached

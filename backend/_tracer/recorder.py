@@ -84,11 +84,14 @@ class Recorder(TorchDispatchMode):
                 if (found := objection(tensor)) is not None:
                     what = f"a model whose `{name}` is {found[0]}" if name else found[0]
                     raise Refusal(f"cannot export {what}.", found[1])
-                fake = self.fake_env.tensor(shape or tensor.shape, tensor.dtype, tensor.device)
+                fake = self._like_input(tensor, shape or tensor.shape)
                 node = self.graphs.root.placeholder("held", fake)
                 self.held[node] = tensor
                 self.stand_in_for(tensor, self.track_input(fake, node))
         return self._fakes[id(tensor)][1]
+
+    def _like_input(self, real: Tensor, shape: Sequence[Any]) -> Tensor:
+        return self.fake_env.tensor(shape, real.dtype, real.device)
 
     def stand_in_for(self, real: Tensor, fake: Tensor) -> None:
         self._fakes[id(real)] = real, fake
@@ -187,6 +190,10 @@ class Recorder(TorchDispatchMode):
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
             with self:  # Regions pass each other integers, but not bools.
                 return op(aten._to_copy.default(args[0], dtype=torch.int64)) != 0
+        return self._apply(op, args, kwargs)
+
+    def _apply(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For an operator that writes to nothing."""
         if op in (aten.alias.default, aten.detach.default):
             twin = op(*args)
             self._views[id(twin)] = twin, self.view_of(args[0])

@@ -92,6 +92,9 @@ class RegionTracer:
 
     # Regions
 
+    def before_unrolling(self, steps: int) -> None:
+        pass
+
     def new_region(self, facts: Sequence[Formula]) -> AbstractContextManager[Any]:
         return self._graphs.nested(facts)
 

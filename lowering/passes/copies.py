@@ -7,6 +7,8 @@ right; this pass proves which of those copies are not needed.
 from __future__ import annotations
 
 import enum
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latebind.lowering.passes.dead_code import remove_dead_code
@@ -36,8 +38,7 @@ class _Memory:
 
 
 def elide_copies(program: ir.Program) -> None:
-    for block in ir.all_blocks(program.body):
-        _Elision(block, is_program=block is program.body).run()
+    _Elision(program.body, is_program=True).run()
     _forward_identical_views(program)
 
 
@@ -53,7 +54,8 @@ def _forward_identical_views(program: ir.Program) -> None:
 
 
 class _Elision:
-    def __init__(self, block: ir.Block, is_program: bool) -> None:
+    def __init__(self, block: ir.Block, is_program: bool = False, offered: Sequence[Value] = ()) -> None:
+        """`offered` are tensors from outside the block whose memory it may take."""
         self.block = block
         self.readers: dict[Value, list[int]] = {}
         for position, op in enumerate(block.ops):
@@ -61,7 +63,7 @@ class _Elision:
                 self.readers.setdefault(value, []).append(position)
         self.stored = {op.target for op in block.ops if isinstance(op, ir.Store)}
         self.memory: dict[Value, _Memory] = {}
-        for param in block.params:
+        for param in (*block.params, *offered):
             if isinstance(param, Value):
                 self.share(
                     param,
@@ -89,6 +91,10 @@ class _Elision:
                     op = self.block.ops[position] = view
                 elif dense_order(op.result.shape, op.result.strides or ()) is None:
                     op.result.strides = dense_strides(op.result.shape)  # It was given a view's, in vain.
+            if isinstance(op, ir.If):
+                self.run_sides(op, position)
+            elif isinstance(op, ir.Loop):
+                _Elision(op.body).run()
             if isinstance(op, ir.View):
                 self.share(op.result, self.memory_of(op.source))
             elif isinstance(op, ir.Scatter):
@@ -98,6 +104,27 @@ class _Elision:
             else:
                 for result in op.tensors:
                     self.share(result, _Memory(result, not isinstance(op, ir.Fallback | ir.Filter)))
+
+    def run_sides(self, branch: ir.If, position: int) -> None:
+        """A side may update or hand on a tensor that dies with the branch, as when a loop carries it."""
+        read = ir.tensors_read(branch)
+        readers = Counter(id(self.memory[value]) for value in read if value in self.memory)
+        offered = []
+        for value in (each for each in read if each in self.memory):
+            memory = self.memory[value]
+            is_free = memory.owned and memory.stored_input is None and not (memory.overwritten or memory.kept)
+            is_whole = (
+                value.numel == memory.first.numel
+                and dense_order(value.shape, value.strides or ()) is not None
+            )
+            if is_free and is_whole and memory.last_read <= position and readers[id(memory)] == 1:
+                offered.append(value)
+        sides = [_Elision(side, offered=offered) for side in branch.blocks]
+        for side in sides:
+            side.run()
+        branch.taken = [x for x in offered if any(s.memory[x].overwritten or s.memory[x].kept for s in sides)]
+        for value in branch.taken:
+            self.memory[value].overwritten = True
 
     def need(self, value: Value) -> tuple[_Need, ir.Op | None]:
         for reader in (self.block.ops[position] for position in self.readers.get(value, ())):

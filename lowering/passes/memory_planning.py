@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from latebind.lowering.tensor_ir import ir, sizes
@@ -15,8 +15,7 @@ def plan_memory(program: ir.Program) -> None:
     for block in ir.all_blocks(program.body):
         _compute_in_place(block)
     _mark_escapes(program.body)
-    for block in list(ir.all_blocks(program.body)):
-        _schedule(block, owns_params=block is not program.body)
+    _schedule(program.body, [])
 
 
 def _storages(items: Iterable[Any]) -> list[Storage]:
@@ -125,19 +124,20 @@ def _bytes(value: Value) -> sizes.Size:
     return sizes.size(value.numel * value.dtype.itemsize)
 
 
-def _schedule(block: ir.Block, owns_params: bool) -> None:
-    """Adds `Allocate` and `Free`. A block that has just become free serves the next tensor of its size."""
+def _schedule(block: ir.Block, given: Sequence[Any]) -> None:
+    """Adds `Allocate` and `Free`. A block that has just become free serves the next tensor of its size.
+
+    The block owns the memory of the tensors that it is `given`.
+    """
     last_use: dict[Storage, ir.Op] = {}
     members = _members(block)
     for op in block.ops:
         last_use.update(dict.fromkeys(_storages([*ir.tensors_read(op), *op.tensors]), op))
-    handed_on = set(
-        _storages([*block.yielded, *(x for op in block.ops if isinstance(op, ir.Loop) for x in op.initial)])
-    )
+    handed_on = set(_storages([*block.yielded, *(x for op in block.ops for x in _consumed_by(op))]))
     extended = set(_storages(op.base for op in block.ops if isinstance(op, ir.Extend)))
-    live = _storages(block.params) if owns_params else []
+    live = [storage for storage in _storages(given) if storage in last_use]
     reusable: set[Storage] = set()
-    dead: list[Storage] = []
+    dead = [storage for storage in _storages(given) if storage not in last_use]
     ops: list[ir.Op] = []
     for op in block.ops:
         needed = [value for value in op.tensors if storage_of(value).first is value]
@@ -165,6 +165,13 @@ def _schedule(block: ir.Block, owns_params: bool) -> None:
         live = [storage for storage in live if storage not in ended]
         dead += [storage for storage in ended if storage not in handed_on]
     block.ops = ops
+    for op in ops:
+        for inner in op.blocks:
+            _schedule(inner, op.taken if isinstance(op, ir.If) else inner.params)
+
+
+def _consumed_by(op: ir.Op) -> Sequence[Any]:
+    return op.initial if isinstance(op, ir.Loop) else op.taken if isinstance(op, ir.If) else ()
 
 
 def _brings_memory(op: ir.Op) -> bool:

@@ -68,7 +68,7 @@ def cond(
             values.append(None if first is None else merged(b.symbol(lower=None), first, second))
     for side, block in enumerate(blocks):
         block.ops.append(ir.Yield([], [pair[side] for pair in yielded]))
-    b.add(ir.If(results, test, *blocks))
+    b.add(ir.If(results, test, blocks[0], blocks[1]))
     return values
 
 

@@ -292,7 +292,9 @@ class If(Op):
     condition: Expr
     then: Block
     otherwise: Block
-    operand_fields = ("condition",)
+    # Tensors from outside that nothing reads afterwards. Whichever block runs owns their memory.
+    taken: list[Value] = field(default_factory=list)
+    operand_fields = ("condition", "taken")
 
     @property
     def blocks(self) -> tuple[Block, ...]:

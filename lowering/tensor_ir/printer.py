@@ -158,7 +158,8 @@ class _Printer:
             case ir.Check():
                 return f"check {self.expr(op.condition)}"
             case ir.If():
-                return f"if {self.expr(op.condition)}:"
+                taken = f" taking {self.operands(op.taken)}" if op.taken else ""
+                return f"if {self.expr(op.condition)}{taken}:"
             case ir.Loop():
                 state = f"({self.definitions(op.body.params)}) = ({self.operands(op.initial)})"
                 return f"loop {state} if {self.expr(op.condition)}:"

@@ -23,7 +23,13 @@ def step(row):
     return row[row > 0].sum()
 
 
+def announce():
+    """A function that calls this cannot be one graph."""
+    print("starting")
+
+
 def compares_directly(rows):
+    announce()
     total, start = 0, time.time()
     for row in rows:
         total = total + step(row)
@@ -33,6 +39,7 @@ def compares_directly(rows):
 
 
 def compares_a_variable(rows):
+    announce()
     total = 0
     start = perf_counter()
     for row in rows:
@@ -47,6 +54,7 @@ def compares_a_variable(rows):
 def imports_its_clock(rows):
     from time import monotonic
 
+    announce()
     deadline = monotonic() + HOUR
     total = step(rows[0])
     return total + step(rows[1]) if monotonic() < deadline else total
@@ -104,3 +112,17 @@ def test_a_function_that_only_measures_time_is_compiled():
     graphs = []
     assert_close(torch.compile(only_measures, backend=counting_backend(graphs))(ROWS), only_measures(ROWS))
     assert graphs
+
+
+def sums_until(rows, seconds):
+    total, start = torch.zeros(()), time.monotonic()
+    for row in rows:
+        total = total + step(row)
+        if time.monotonic() - start > seconds:
+            break
+    return total
+
+
+def test_a_function_that_can_be_one_graph_reads_its_clock_when_it_runs():
+    fast = torch.compile(sums_until, backend="latebind", dynamic=False)
+    assert [fast(ROWS, seconds).item() for seconds in (0.9, -1.0)] == [8, 1]

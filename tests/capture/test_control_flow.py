@@ -90,11 +90,11 @@ def branch_in_python(x):
     kept = x[x > 0]
     if kept.shape[0] > 2:
         return kept.max()
-    return kept.sum()
+    return kept[:1]
 
 
-def test_a_python_branch_is_refused_with_its_line():
-    with pytest.raises(CaptureError, match=r"test_control_flow.py:\d+.*\n.*if kept.shape\[0\] > 2"):
+def test_a_python_branch_whose_sides_differ_in_rank_is_refused_with_its_line():
+    with pytest.raises(CaptureError, match=r"cannot compile .* 0-d .* 1-d .* test_control_flow.py:\d+"):
         Compiled(branch_in_python).call(torch.randn(5))
 
 
@@ -108,7 +108,7 @@ def test_what_is_refused_breaks_the_graph_without_fullgraph(function):
 def test_a_list_of_late_length_breaks_the_graph_or_is_refused():
     def pieces(x):
         lengths = (x[:, 0] > 0).nonzero()[:, 0]
-        return x.sin().flatten()[: sum(lengths.tolist())]
+        return x.sin().flatten()[: len(set(lengths.tolist()))]
 
     compiled = Compiled(pieces, fullgraph=False)
     for call in signed_inputs():
@@ -123,6 +123,7 @@ def test_the_code_before_a_loop_with_a_break_is_compiled():
     def skip_empty(x):
         x = x.sin() * 2
         for column in range(3):
+            torch._dynamo.graph_break()
             kept = x[x[:, column] > 0]
             if len(kept) == 0:
                 continue

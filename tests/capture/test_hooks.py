@@ -41,6 +41,8 @@ NEEDED_BY = {
     "random_draws": "operators/test_random_numbers.py::test_each_draw_happens_once_whether_it_is_used_or_not",
     "row_length_attributes": "capture/test_jagged.py::test_in_place_update_of_an_input",
     "row_lengths": "capture/test_jagged.py::test_in_place_update_of_an_input",
+    "scalar_inputs": "whole_frame/test_state.py::test_the_value_of_an_input_of_no_dimensions_is_not_guarded",
+    "takeover": "whole_frame/test_gradients.py::test_gradients_are_eagers[either_side]",
     "size_listener": "capture/test_detection.py::test_sizes_from_float_arithmetic_keep_short_formulas",
 }
 

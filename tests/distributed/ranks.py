@@ -64,6 +64,39 @@ def data_parallel_training(rank):
     )
 
 
+class SkipsIdleExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x, choice):
+        result = x.clone()
+        for number, expert in enumerate(self.experts):
+            (tokens,) = torch.where(choice == number)
+            if len(tokens):
+                result.index_add_(0, tokens, expert(x[tokens]).tanh())
+        return result.square().mean()
+
+
+def data_parallel_control_flow(rank):
+    """An expert may be idle on one rank, or on both. The optimiser then has to skip it."""
+    torch.manual_seed(0)
+    model, graphs, trained = SkipsIdleExperts(), [], []
+    for compiles in (False, True):
+        replica = DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=True)
+        run = torch.compile(replica, backend=counting_backend(graphs)) if compiles else replica
+        optimiser = torch.optim.AdamW(replica.parameters(), lr=0.1)
+        for step, counts in enumerate(COUNTS):
+            torch.manual_seed(10 * step + rank)
+            choice = torch.where(torch.randperm(12) < counts[rank], 0, 1 + (step == rank))
+            optimiser.zero_grad()
+            run(torch.randn(12, 4), choice).backward()
+            optimiser.step()
+        trained.append(replica.state_dict())
+    torch.testing.assert_close(*trained, rtol=1e-4, atol=1e-4)
+    assert len(graphs) == 2
+
+
 def _exchange_in_place(rows, received, sent):
     result = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(result, rows, received, sent)
@@ -116,7 +149,12 @@ def main(rank, store):
     torch.set_num_threads(1)
     patience = datetime.timedelta(minutes=10)  # The other rank may be compiling on a busy machine.
     dist.init_process_group("gloo", f"file://{store}", patience, WORLD, rank)
-    for check in (data_parallel_training, expert_parallel_inference, expert_parallel_training):
+    for check in (
+        data_parallel_training,
+        data_parallel_control_flow,
+        expert_parallel_inference,
+        expert_parallel_training,
+    ):
         check(rank)
         print(f"rank {rank} passed {check.__name__}", flush=True)
     dist.destroy_process_group()

@@ -20,7 +20,7 @@ from support import RUNS_IN_EAGER, verifying_every_pass, verifying_every_schedul
 
 # A seed's kind is the one at its remainder.
 _MIX = ("python", "tensors", "python", "gradients", "python")
-_KINDS = ("python", "tensors", "gradients")
+_KINDS = ("python", "tensors", "gradients", "compiled")
 _VERDICTS = ("right", "refused", "untested", "wrong", "crashed")
 _BATCH = 40
 _MOST_CPU_SECONDS = 120  # for one program; then it counts as crashed
@@ -86,7 +86,7 @@ def outcomes(programs, legs, folder, jobs):
 
 def program_for(seed, steps, kind=None):
     kind = kind or _MIX[seed % len(_MIX)]
-    return PythonProgram.from_seed(seed, steps) if kind == "python" else Program.from_seed(seed, steps, kind)
+    return (PythonProgram if kind in ("python", "compiled") else Program).from_seed(seed, steps, kind)
 
 
 def print_tally(results):

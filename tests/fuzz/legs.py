@@ -10,12 +10,13 @@ from unittest import mock
 
 import torch
 from operators.opinfo.bundle import Bundle
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchRuntimeError, Unsupported
 
 import latebind
 from latebind import _pipeline
 from latebind._export.flatten import State, UserInput, flatten_program
 from latebind._options import Options
-from latebind._registration import compile_afresh
+from latebind._registration import Backend, compile_afresh
 from latebind.codegen.cpp import print_program
 from latebind.lowering.tensor_ir.interpreter import interpret
 from support import attempt, dense_leaves, is_compilers_error
@@ -212,13 +213,8 @@ class GradientTrial(Trial):
         return lambda arguments: self.execute(planned, code, arguments)
 
     def run(self, legs, bundle):
-        def natively(planned, code, arguments):
-            # A call that takes a new path compiles more.
-            built = bundle if bundle and code.source in bundle.numbers else Bundle([code.source])
-            return built.run(planned, code, arguments)
-
         if "cpu" in legs:
-            self.execute = natively
+            self.execute = functools.partial(_natively, bundle)
             self.compare("cpu", self.compiled, (*self._SMALL, "several blocks"), 2)
 
     def observed(self, function, args):
@@ -227,8 +223,7 @@ class GradientTrial(Trial):
         return observed if isinstance(observed, Exception) else observed[: -len(args)]
 
     def check(self, actual, expected, args):
-        # Eager has no gradient once it has overwritten what it saved. A compiled graph may have saved less.
-        if isinstance(expected, RuntimeError) and "modified by an inplace" in str(expected):
+        if _has_overwritten_what_it_saved(expected):
             return
         try:
             super().check(actual, expected, args)
@@ -247,6 +242,74 @@ class GradientTrial(Trial):
             super().assert_close(ours / scale, eagers / scale)
 
 
+class WholeFrameTrial(GradientTrial):
+    """A Python program under `torch.compile(fullgraph=True)`. The model and eager's copy keep their state."""
+
+    def compile(self):
+        self.execute = lambda planned, code, arguments: interpret(planned, arguments)
+        model = self.program.function(self.folder)
+        compiled = torch.compile(
+            model, backend=Backend(self.compile_graph, Options()), fullgraph=True, dynamic=True
+        )
+        self.compiled = functools.partial(_with_weights_gradient, compiled)
+        self.function = functools.partial(_with_weights_gradient, self.function)
+        # Each of the first two takes a compilation of its own.
+        self.names = ("ordinary", *self.program.edges[2:], self.program.edges[self.program.seed % 2])
+        self.compare("interpreter", self.compiled, self.names, 2)
+
+    def assert_close(self, actual, expected):
+        """A list of unknown length is one tensor, so a dropped item gets zeros where eager has None."""
+        if "rows" in self.program.source:
+            pairs = zip(actual, expected, strict=True)
+            expected = [torch.zeros_like(x) if x.dim() > y.dim() and y.isnan().all() else y for x, y in pairs]
+        Trial.assert_close(self, actual, expected)
+
+    def run(self, legs, bundle):
+        has_failed = any(isinstance(each, Exception) for each in self.expected.values())
+        if "cpu" in legs and not (self.outcome.refusal or has_failed):
+            self.expected.clear()
+            self.execute = functools.partial(_natively, bundle)
+            self.compare("cpu", self.compiled, self.names, 2)
+
+    def observed(self, function, args):
+        return None if self.outcome.refusal else Trial.observed(self, function, args)
+
+    def check(self, actual, expected, args):
+        # Dynamo reports as its own the error of a line that fails for all data.
+        always_fails = isinstance(actual, TorchRuntimeError) and isinstance(expected, Exception)
+        if always_fails or isinstance(actual, latebind.CaptureError | Unsupported | FailOnRecompileLimitHit):
+            self.outcome.refusal = str(actual)
+        elif not (self.outcome.refusal or _has_overwritten_what_it_saved(expected)):
+            Trial.check(self, actual, expected, args)
+
+
+def _has_overwritten_what_it_saved(expected):
+    """Eager then has no gradient. A compiled graph may have saved less."""
+    return isinstance(expected, RuntimeError) and "modified by an inplace" in str(expected)
+
+
+def _natively(bundle, planned, code, arguments):
+    # A call that takes a new path compiles more.
+    built = bundle if bundle and code.source in bundle.numbers else Bundle([code.source])
+    return built.run(planned, code, arguments)
+
+
+@torch.enable_grad()
+def _with_weights_gradient(model, x, y):
+    """The results, and the gradients of `x` and of the weight. NaN stands for one that does not exist."""
+    sources = [x.detach().requires_grad_(), model.weight]
+    try:
+        results = dense_leaves([model(given := sources[0].clone(), y), given])
+    finally:
+        for name, buffer in model.named_buffers():
+            model.get_submodule(name.rpartition(".")[0]).register_buffer(
+                name.rpartition(".")[2], buffer.detach()
+            )
+    weighted = [x.flatten() * (torch.arange(x.numel()) % 5 - 2) for x in results if x.requires_grad]
+    gradients = torch.autograd.grad(sum(x.sum() for x in weighted), sources, allow_unused=True)
+    return [torch.tensor(torch.nan) if x is None else x.detach() for x in (*results, *gradients)]
+
+
 @torch.enable_grad()
 def _with_gradients(function, *args):
     """The results, the arguments afterwards, and their gradients for a loss with small integer weights."""
@@ -260,7 +323,8 @@ def _with_gradients(function, *args):
 
 def run_batch(programs, folder, legs=LEGS, starting=lambda seed: None):
     """Yields the outcome of each program. `starting` hears whose work comes next, in case it crashes."""
-    trials = [(GradientTrial if each.kind == "gradients" else ExportTrial)(each, folder) for each in programs]
+    kinds = {"gradients": GradientTrial, "compiled": WholeFrameTrial}
+    trials = [kinds.get(each.kind, ExportTrial)(each, folder) for each in programs]
     for trial in trials:
         starting(trial.program.seed)
         trial.compile()

@@ -362,6 +362,7 @@ def get_hidden():
 class Stateful(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4))
         self.register_buffer("total", torch.zeros(4))
         self.register_buffer("history", torch.ones(2, 4))
 

@@ -87,13 +87,18 @@ class PythonProgram:
 
     seed: int
     source: str
-    kind = "python"
+    kind: str = "python"  # or "compiled"
     edges = ("no elements", "one element", "all low", "all high", "zeros", "second", "third", "fourth")
 
     @staticmethod
-    def from_seed(seed, most_steps):
+    def from_seed(seed, most_steps, kind="python"):
         function = _Writer(random.Random(seed)).function(most_steps)
-        return PythonProgram(seed, "\n".join(["class Model(Stateful):", *_indented(function)]))
+        source = "\n".join(["class Model(Stateful):", *_indented(function)])
+        if (
+            kind == "compiled"
+        ):  # The weight holds ones, so it changes no value but gives each float a gradient.
+            source = re.sub(r"\by(\.float\(\)| \* [12]\.0)", r"(self.weight * y\1)", source)
+        return PythonProgram(seed, source, kind)
 
     def __str__(self):
         return f"# seed {self.seed}\n{self.source}"

@@ -13,6 +13,8 @@ slow = pytest.mark.slow
         ("tensors", ("interpreter", "cpu", "triton"), range(4)),
         ("gradients", ("interpreter", "cpu"), range(3)),
         ("python", ("module", "interpreter", "cpu"), range(8)),
+        ("compiled", ("interpreter",), range(4)),
+        pytest.param("compiled", ("interpreter", "cpu"), range(4, 12), marks=slow),
         pytest.param("tensors", ("interpreter", "cpu", "triton"), range(4, 20), marks=slow),
         pytest.param("tensors", ("torch.compile",), [11], marks=slow),
         pytest.param("gradients", ("interpreter", "cpu"), range(9, 20), marks=slow),
@@ -28,7 +30,7 @@ def test_random_programs_agree_with_eager(kind, legs, seeds, tmp_path):
     right = [outcome for outcome in outcomes if outcome.verdict == "right"]
     assert all(set(outcome.calls) == set(legs) for outcome in right)
     # Export may refuse a Python program, but refusing them all would test nothing.
-    assert len(right) >= len(programs) * (0.5 if kind == "python" else 1)
+    assert len(right) >= len(programs) * (0.5 if kind in ("python", "compiled") else 1)
 
 
 def model(line):

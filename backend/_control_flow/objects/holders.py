@@ -21,6 +21,7 @@ import torch
 
 from latebind._control_flow.values import Missing
 from latebind._torch_private.fake_tensors import SYMBOLIC
+from latebind._torch_private.schemas import OpOverload, OpOverloadPacket
 
 CONTAINERS = (list, dict, set, collections.deque, types.CellType)
 # Values that are the same everywhere, and machinery that holds none of a model's state.
@@ -30,6 +31,7 @@ ATOMS = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     *(logging.Logger, logging.Handler, logging.LoggerAdapter, sympy.Basic, *SYMBOLIC),
     *(torch.dtype, torch.device, torch.Size, torch.fx.Graph, torch.fx.Node),
+    *(OpOverload, OpOverloadPacket, torch.library.CustomOpDef),
     *(
         random.Random,
         np.random.Generator,

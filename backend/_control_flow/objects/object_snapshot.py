@@ -245,6 +245,11 @@ class ObjectSnapshot:
             key: new for key, new in changes.items() if not (self._is_spared(key, new) or self.is_cache(key))
         }
 
+    def has_lasting_changes(self) -> bool:
+        """Whether a library has changed something that is no cache, and that `restore` leaves as it is."""
+        changes = self._all_changes().items()
+        return any(self._is_spared(key, new) and not self.is_cache(key) for key, new in changes)
+
     def restore(self) -> dict[int, Contents]:
         """Returns the changes that it undid."""
         changes = self._all_changes()

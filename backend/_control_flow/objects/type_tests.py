@@ -1,4 +1,4 @@
-"""Notices `isinstance(n, int)` on a symbolic number, which only converted code answers as eager does."""
+"""Notices `isinstance(n, int)` and `type(x) is Tensor`, which only converted code answers as eager does."""
 
 from __future__ import annotations
 
@@ -11,15 +11,31 @@ import torch
 
 from latebind._control_flow.source import definitions, usage
 from latebind._torch_private.fake_tensors import SYMBOLIC
-from latebind._tracer.interruptions import COMPREHENSIONS, NeedsConversion
+from latebind._tracer.interruptions import COMPREHENSIONS, NeedsConversion, asking_frame
 
 _NUMBER_TYPES = frozenset({"int", "float", "bool", "Integral", "Number", "Real"})
+_TRACED_TYPES = frozenset({"int", "float", "bool", "Tensor"})
 _GIVE_NUMBERS = frozenset({"shape", "size", "numel", "item", "len"})
 
 
 class TypeTests:
     def __init__(self) -> None:
         self._operands: dict[types.CodeType, list[ast.expr]] = {}
+        self._seen: set[types.CodeType] = set()
+
+    def on_call(self, frame: types.FrameType) -> None:
+        """The profiling hook sees no call of `type`, so a function that compares one is converted."""
+        code = frame.f_code
+        if "type" not in code.co_names or _TRACED_TYPES.isdisjoint(code.co_names) or code in self._seen:
+            return
+        self._seen.add(code)
+        function = asking_frame()
+        if (
+            function
+            and usage.owner_of(frame.f_globals) is not usage.Owner.SYSTEM
+            and _compares_type(function)
+        ):
+            NeedsConversion(function)  # which registers itself
 
     def on_isinstance(self, frame: types.FrameType) -> None:
         """The profiling hook is not given the arguments, so each test in the function is looked at."""
@@ -45,6 +61,15 @@ def _operands_in(frame: types.FrameType) -> list[ast.expr]:
             case ast.Call(ast.Name("isinstance"), [operand, kinds]) if _names(kinds) & _NUMBER_TYPES:
                 operands.append(operand)
     return operands
+
+
+def _compares_type(frame: types.FrameType) -> bool:
+    definition = usage.can_convert(frame) and definitions.find_definition(frame.f_code, frame.f_globals)
+    for node in ast.walk(definition) if definition else ():
+        match node:
+            case ast.Compare(ast.Call(ast.Name("type")), _, [kinds]) if _names(kinds) & _TRACED_TYPES:
+                return True
+    return False
 
 
 def _names(node: ast.AST) -> set[Any]:

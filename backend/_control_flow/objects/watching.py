@@ -11,7 +11,7 @@ import importlib
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,6 +27,8 @@ _SPECIAL = frozenset({"<module>", "__enter__", "__exit__", "__repr__", "__format
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _attempted_imports: set[str] = set()
 
+# Is told of each event of the profiling hook.
+Listener = Callable[[types.FrameType, str, Any], None]
 current: ContextVar[Watcher | None] = ContextVar("latebind_watcher", default=None)
 
 
@@ -84,8 +86,9 @@ class _Hook:
 
 
 class Watcher(_Hook):
-    def __init__(self, snapshot: ObjectSnapshot, keeps_apart: bool) -> None:
+    def __init__(self, snapshot: ObjectSnapshot, keeps_apart: bool, listener: Listener | None) -> None:
         super().__init__(snapshot)
+        self._listener = listener
         self.keeps_apart = keeps_apart  # whether values that a branch cannot join become an `Either`
         self.whole_call = snapshot
         self.aliases, self._type_tests = Aliases(), TypeTests()
@@ -93,9 +96,12 @@ class Watcher(_Hook):
         self.caches: list[tuple[Any, Refusal]] = []  # those written under a decision on data
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self._listener is not None:
+            self._listener(frame, event, argument)
         if event == "call":
             if frame.f_code.co_name in _SPECIAL:
                 self._on_special_call(frame)
+            self._type_tests.on_call(frame)
             super()._on_event(frame, event, argument)
         elif event == "c_call" and argument is isinstance:
             self._type_tests.on_isinstance(frame)
@@ -164,9 +170,9 @@ def _is_entered_by_program(frame: types.FrameType) -> bool:
 
 
 @contextlib.contextmanager
-def watching(snapshot: ObjectSnapshot, keeps_apart: bool) -> Iterator[None]:
+def watching(snapshot: ObjectSnapshot, keeps_apart: bool, listener: Listener | None = None) -> Iterator[None]:
     """For the call of the model. The snapshot grows by whatever the functions that run can reach."""
-    token = current.set(watcher := Watcher(snapshot, keeps_apart))
+    token = current.set(watcher := Watcher(snapshot, keeps_apart, listener))
     try:
         with watcher.switched(True):
             yield

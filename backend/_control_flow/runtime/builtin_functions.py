@@ -28,12 +28,18 @@ from latebind._control_flow.runtime.sequences import (
     has_late_length,
 )
 from latebind._control_flow.runtime.variables import id_, is_traced, negation, read, truth
-from latebind._torch_private.fake_tensors import SYMBOLIC
+from latebind._torch_private.fake_tensors import SYMBOLIC, FakeTensor
 from latebind._torch_private.symbols import require
 from latebind._tracer.interface import active
 
 Function = Callable[..., Any]
 _PLAIN_TYPES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_STANDS_FOR: dict[Any, type] = {
+    **{kind: type(example) for kind, example in _PLAIN_TYPES.items()},
+    FakeTensor: Tensor,
+    GrowingList: list,
+    formatting.StringFromData: str,
+}
 
 
 def _len(items: Any) -> Any:
@@ -64,6 +70,11 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     if type(value) is formatting.StringFromData:
         value = ""
     return isinstance(value, kinds) or isinstance(_PLAIN_TYPES.get(type(value), value), kinds)
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    kind = type(*args, **kwargs)
+    return _STANDS_FOR.get(kind, kind)
 
 
 def _all_items(frame: Frame, items: Any) -> Any:
@@ -207,6 +218,16 @@ def _extend(frame: Frame, extend: Any, items: Any) -> None:
     cells[0].cell_contents = extend.__self__ + added
 
 
+def _attention(frame: Frame, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch takes only a plain bool for `is_causal`, which libraries work out from a length."""
+    attend: Function = functools.partial(torch.nn.functional.scaled_dot_product_attention, *args, **kwargs)
+    if not isinstance(is_causal := kwargs.get("is_causal"), torch.SymBool):
+        return attend()
+    return read(
+        frame.choose(is_causal, lambda: attend(is_causal=True), lambda: attend(is_causal=False)), "attention"
+    )
+
+
 _FUNCTIONS: dict[Any, Function] = {
     bool: _converting(bool, truth),
     divmod: _divmod,
@@ -232,6 +253,7 @@ _FUNCTIONS: dict[Any, Function] = {
         tensor, split_size_or_sections, dim
     ),
     torch.unbind: sequences.unbind,
+    type: _type,
     zip: _counting(sequences.zip_),
     **{getattr(math, name): _math_function(name) for name in math_functions.MATH_FUNCTIONS},
 }
@@ -247,6 +269,7 @@ _WITH_FRAME: dict[Any, Function] = {
     next: _next,
     sorted: _sorted,
     sum: _sum,
+    torch.nn.functional.scaled_dot_product_attention: _attention,
     tuple: tuple_,
 }
 _METHODS: dict[str, Function] = {

@@ -29,6 +29,7 @@ from latebind._control_flow.runtime.sequences import (
 )
 from latebind._control_flow.runtime.variables import fork_of, is_none, negation, read, truth
 from latebind._control_flow.values import Missing
+from latebind._tracer.interface import active
 from latebind._tracer.interruptions import Refusal, current_location
 from latebind.lowering.errors import Location
 
@@ -268,6 +269,8 @@ class Frame:
         """Returns the number of steps taken, if the items are counted."""
         if counted is not None and has_late_length(counted):
             return self._count(counted, 0, body)
+        if counted is not None and counted.length is not None and (tracer := active.get(None)):
+            tracer.before_unrolling(counted.length)
         guarded, steps = 0, 0
         watched: iterators.Watched | None = None
         self._start_block()

@@ -54,7 +54,7 @@ class Watch:
                 found.append(_forgotten(_name_of(iterator, self._model)))
         for name, snapshot in self._arguments.items():
             if any(
-                key not in self._model.before and _differences(snapshot, key, new)
+                key not in self._model.before and differences(snapshot, key, new)
                 for key, new in snapshot.changes().items()
             ):
                 notice = f"the model changes its argument `{name}`, but an exported call does not"
@@ -73,7 +73,7 @@ class Watch:
         for key, after in snapshot.changes().items():
             changed = [
                 (name, old, new)
-                for name, old, new in _differences(snapshot, key, after)
+                for name, old, new in differences(snapshot, key, after)
                 if (key, name) not in followed and not _stands_for(recorder, old, new)
             ]
             # A cache may come with a flag or a length that describes it.
@@ -93,7 +93,7 @@ def _stands_for(recorder: Recorder, old: Any, new: Any) -> bool:
     return isinstance(old, Tensor) and recorder.has_met(old) and new is recorder.fake(old)
 
 
-def _differences(snapshot: ObjectSnapshot, key: int, after: Contents) -> list[tuple[Any, Any, Any]]:
+def differences(snapshot: ObjectSnapshot, key: int, after: Contents) -> list[tuple[Any, Any, Any]]:
     """The name, the old value and the new value of each entry that a changed object has changed."""
     before = snapshot.before[key]
     if not (before.values or after.values):  # A set, say, has its contents in its keys.
@@ -144,12 +144,12 @@ def _is_constant(recorder: Recorder, value: Any, variable: set[fx.Node]) -> bool
 
 
 def notices(changes: Sequence[Change], eager: Eager) -> list[str]:
-    if any(each.may_be_cache for each in changes) and _second_call_is_as_first(eager):
+    if any(each.may_be_cache for each in changes) and second_call_is_as_first(eager):
         changes = [each for each in changes if not each.may_be_cache]
     return list(dict.fromkeys(each.notice for each in changes))
 
 
-def _second_call_is_as_first(eager: Eager) -> bool:
+def second_call_is_as_first(eager: Eager) -> bool:
     """With only Python's state kept from the first: whether it gives and leaves the same."""
     if not eager.has_data:
         return False
@@ -163,7 +163,7 @@ def _second_call_is_as_first(eager: Eager) -> bool:
                 changed = [
                     x
                     for key, new in after_first.changes().items()
-                    for x in _differences(after_first, key, new)
+                    for x in differences(after_first, key, new)
                 ]
             finally:
                 after_first.restore()

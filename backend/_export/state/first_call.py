@@ -35,7 +35,7 @@ class FirstCall:
         if any(attributes.get(name) is not value for attributes, name, value in self._kept):
             self._kept = []  # They change in every call, so they are not settings.
             return True
-        self._wanted = [] if self._was_run else list(_newly_set(snapshot))
+        self._wanted = [] if self._was_run else list(newly_set(snapshot))
         return bool(self._wanted)
 
     def run(self) -> None:
@@ -49,7 +49,7 @@ class FirstCall:
         self._wanted = []
 
 
-def _newly_set(snapshot: ObjectSnapshot) -> Iterator[tuple[dict[str, Any], str]]:
+def newly_set(snapshot: ObjectSnapshot) -> Iterator[tuple[dict[str, Any], str]]:
     for key in snapshot.changes():
         if isinstance(attributes := snapshot.reached[key], dict):
             before = snapshot.before[key]

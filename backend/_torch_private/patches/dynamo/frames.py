@@ -21,6 +21,7 @@ _FLAGS = {
     "capture_scalar_outputs": True,
     "capture_dynamic_output_shape_ops": True,
     "allow_rnn": True,
+    "trace_autograd_ops": True,
     "record_runtime_overhead": False,  # two profiler calls before each graph, profiling or not
 }
 
@@ -30,7 +31,7 @@ class Frame:
     """One attempt of Dynamo's to compile a function. `compile()` makes it."""
 
     code: CodeType
-    globals: Mapping[str, Any]
+    globals: dict[str, Any]
     backend: Any
     # What `torch.compile` will pass to the backend: `options` and `mode`.
     settings: Mapping[str, Any]
@@ -70,6 +71,15 @@ def install(backend_type: type, compile_frame: Callable[[Frame], Any]) -> None:
 def compile_nothing_inside() -> Any:
     """The result of an attempt that leaves the function in eager, and compiles nothing that it calls."""
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY))
+
+
+def compile_only_calls() -> Any:
+    """The same, but what the function calls is compiled."""
+    return ConvertFrameReturn()
+
+
+def has_code(result: Any) -> bool:
+    return result.guarded_code is not None
 
 
 def is_graph_break(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,6 +41,17 @@ class Stage(enum.Enum):
 
 _stage: ContextVar[Stage] = ContextVar("latebind_stage", default=Stage.PROGRAM)
 _outer_symbols: ContextVar[frozenset[Any] | None] = ContextVar("latebind_outer_symbols", default=None)
+_guard_on: ContextVar[Callable[[Any], bool] | None] = ContextVar("latebind_guard_on", default=None)
+
+
+@contextlib.contextmanager
+def preferring_guards(guard_on: Callable[[Any], bool]) -> Iterator[None]:
+    """`guard_on(claim)` says whether the caller will check the claim before each call."""
+    token = _guard_on.set(guard_on)
+    try:
+        yield
+    finally:
+        _guard_on.reset(token)
 
 
 @contextlib.contextmanager
@@ -105,6 +116,8 @@ def _is_choosing_a_shortcut() -> bool:
 
 def _expect_true(original: Hook, claim: SymNode, *location: Any) -> bool:
     stage, condition = _stage.get(), torch.SymBool(claim)
+    if (guard_on := _guard_on.get()) is not None and guard_on(claim.expr):
+        return True
     if not is_late(condition) or (stage is Stage.PROGRAM and not is_inside_region()):
         return original(claim, *location)
     is_conditional = not (_outer_symbols.get() or frozenset()).isdisjoint(free_unbacked_symbols(condition))
