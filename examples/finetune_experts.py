@@ -58,6 +58,8 @@ def main():
     model, rotation = Mixture(), torch.linalg.qr(torch.randn(WIDTH, WIDTH)).Q
     reference = copy.deepcopy(model)
     batches = [(x, (x @ rotation).tanh()) for x in torch.randn(STEPS, TOKENS, WIDTH)]
+    counters = torch._dynamo.utils.counters["stats"]
+    graphs_before = counters["unique_graphs"]
 
     runs = {
         "eager": train(reference, reference, batches),
@@ -69,7 +71,7 @@ def main():
             f"{seconds * 1e3:.2f} ms for forward and backward"
         )
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-3)
-    compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compilations = counters["unique_graphs"] - graphs_before
     print(f"The weights agree with eager's. Compilations: {compilations}")
 
 

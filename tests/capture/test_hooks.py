@@ -45,6 +45,8 @@ NEEDED_BY = {
     "takeover": "whole_frame/test_gradients.py::test_gradients_are_eagers[either_side]",
     "size_listener": "capture/test_detection.py::test_sizes_from_float_arithmetic_keep_short_formulas",
 }
+# Without these our own tracer takes the frame over, which gives the same result but compiles more slowly.
+SPARE_A_TAKEOVER = ("branch_results", "function_replacement")
 
 
 def test_every_hook_names_a_test():
@@ -56,12 +58,16 @@ def test_every_hook_names_a_test():
 
 @pytest.mark.slow
 def test_each_of_those_tests_fails_without_its_hook():
-    pairs = {"none": NEEDED_BY["branch_results"], **NEEDED_BY}
-    arguments = [word for hook, test in pairs.items() for word in (hook, str(TESTS / test))]
+    runs = {("none", NEEDED_BY["branch_results"]): pytest.ExitCode.OK}
+    for hook, test in NEEDED_BY.items():
+        if hook in SPARE_A_TAKEOVER:
+            runs["takeover", test] = pytest.ExitCode.OK
+        runs[f"{hook},takeover" if hook in SPARE_A_TAKEOVER else hook, test] = pytest.ExitCode.TESTS_FAILED
+    arguments = [word for hooks, test in runs for word in (hooks, str(TESTS / test))]
     command = [sys.executable, "-m", "capture.without_hook", *arguments]
     result = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": str(TESTS)}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    expected = {"none": pytest.ExitCode.OK} | dict.fromkeys(NEEDED_BY, pytest.ExitCode.TESTS_FAILED)
-    assert json.loads(result.stdout.splitlines()[-1]) == expected, result.stdout + result.stderr
+    statuses = json.loads(result.stdout.splitlines()[-1])
+    assert dict(zip(runs, statuses, strict=True)) == runs, result.stdout + result.stderr
