@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from latebind._package.building import package
     from latebind._package.container import PackageError
     from latebind._package.loading import load
+    from latebind._profile import profile
     from latebind.lowering.errors import CaptureError, CompileError
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "export",
     "load",
     "package",
+    "profile",
     "to_executorch",
 ]
 
@@ -41,6 +43,7 @@ _MODULES = {
     "export": "latebind._export.api",
     "load": "latebind._package.loading",
     "package": "latebind._package.building",
+    "profile": "latebind._profile",
     "to_executorch": "latebind._mobile.converting",
 }
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from latebind import runtime_ext
+from latebind import _kernel_events, runtime_ext
 from latebind._aten_fallback import aten_fallback
 from latebind._boundary.frozen import InstancePerModel
 from latebind._torch_private.allocation import empty_strided_cpu
@@ -70,5 +70,7 @@ def _import_host(library: Path) -> ModuleType:
     assert spec is not None
     host = importlib.util.module_from_spec(spec)
     paths = (path and str(path) for path in (libraries.blas_path(), libraries.xnnpack_path()))
-    host.configure(ABI_DTYPES, empty_strided_cpu, window, torch.get_num_threads, *paths)
+    host.configure(
+        ABI_DTYPES, empty_strided_cpu, window, torch.get_num_threads, _kernel_events.FOR_HOSTS, *paths
+    )
     return host

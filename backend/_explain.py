@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map_only
 
+from latebind._eager import EagerLog
 from latebind._options import Options
 from latebind._pipeline import CompiledGraph, compile_aten_graph
 from latebind._registration import Backend
@@ -23,11 +25,16 @@ from latebind.lowering.tensor_ir.sizes import Symbol
 
 @dataclass(frozen=True)
 class Item:
-    """One line of an explanation. `location` is the user's `file:line`, or empty."""
+    """One line of an explanation. `location` is the user's `file:line`, or empty, and `module` a path."""
 
     name: str
     detail: str
     location: str
+    module: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{self.module} ({self.location})" if self.module else self.location
 
 
 @dataclass(frozen=True)
@@ -57,17 +64,23 @@ class Explanation:
         for title, items in sections.items():
             lines.append(f"{title}:" if items else f"{title}: none")
             name_width = max((len(item.name) for item in items), default=0)
-            place_width = max((len(item.location) for item in items), default=0)
-            lines += [
-                f"  {i.name:{name_width}}  {i.location:{place_width}}  {i.detail}".rstrip() for i in items
-            ]
+            place_width = max((len(item.place) for item in items), default=0)
+            lines += [f"  {i.name:{name_width}}  {i.place:{place_width}}  {i.detail}".rstrip() for i in items]
         return "\n".join(lines)
 
 
 def explain(
-    model: Callable[..., Any], *args: Any, options: Mapping[str, object] | None = None, **kwargs: Any
+    model: Callable[..., Any] | ExportedProgram,
+    *args: Any,
+    options: Mapping[str, object] | None = None,
+    **kwargs: Any,
 ) -> Explanation:
-    """Compiles `model` for dynamic shapes and calls it once. Arguments and buffers stay as they were."""
+    """Compiles `model` for dynamic shapes and calls it once. Arguments and buffers stay as they were.
+
+    An `ExportedProgram` is compiled as for a package, and needs no arguments.
+    """
+    if isinstance(model, ExportedProgram):
+        return _explanation([_planned(model, Options.parse(options))], EagerLog())
     graphs: list[CompiledGraph] = []
 
     def compiler(*given: Any, **named: Any) -> CompiledGraph:
@@ -87,16 +100,26 @@ def explain(
         for buffer, before in buffers.items():
             buffer.data.copy_(before)
 
+    return _explanation(graphs, backend.eager_log)
+
+
+def _planned(exported: ExportedProgram, options: Options) -> CompiledGraph:
+    from latebind._package.building import flatten  # A model that is only compiled needs none of export.
+
+    flat = flatten(exported)
+    return compile_aten_graph(flat.graph, options, constant_inputs=flat.constant_inputs)
+
+
+def _explanation(graphs: list[CompiledGraph], eager_log: EagerLog) -> Explanation:
     def gathered(items_of: Callable[[CompiledGraph], Iterator[Item]]) -> list[Item]:
         return [
-            Item(f"graph {number}: {item.name}", item.detail, item.location) if len(graphs) > 1 else item
+            replace(item, name=f"graph {number}: {item.name}") if len(graphs) > 1 else item
             for number, graph in enumerate(graphs, 1)
             for item in items_of(graph)
         ]
 
     in_eager = [
-        _item(f"a {part.name} in eager", part.reason, part.location)
-        for part in backend.eager_log.parts.values()
+        _item(f"a {part.name} in eager", part.reason, part.location) for part in eager_log.parts.values()
     ]
     return Explanation(
         graphs=len(graphs),
@@ -108,7 +131,7 @@ def explain(
         source="\n".join(graph.source for graph in graphs),
         graph_breaks=[
             _item(f"break {number}", reason, location)
-            for number, (location, reason) in enumerate(backend.eager_log.breaks.items(), 1)
+            for number, (location, reason) in enumerate(eager_log.breaks.items(), 1)
         ],
     )
 
@@ -118,7 +141,7 @@ def _copied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _item(name: str, detail: str, location: Location | None) -> Item:
-    return Item(name, detail, str(location or ""))
+    return Item(name, detail, str(location or ""), location.module if location else "")
 
 
 def _sizes(graph: CompiledGraph) -> Iterator[Item]:

@@ -21,6 +21,10 @@ _LIBRARY_FILES = re.compile(
     + r"|.*[/\\](_capture|_torch_private|torchvision[/\\]ops)[/\\]"
 )
 _INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
+# Dynamo names a module by the expression that reached it, as in `L['self']._modules['layers'][0]`.
+_ITEM = re.compile(r"\[('?)([^]]*?)\1\]")
+_DYNAMO_NOISE = re.compile(r"^[LG](\.self\b)?(?=\.|$)|\._modules\b")
+MODULE_HEADING = "\nModule: "
 _MOST_LINES = 12  # of one statement
 
 
@@ -34,6 +38,8 @@ class Location:
     code: str = ""
     # For a line of an installed library: the calls that led to it, down from the user's own line.
     callers: tuple[Location, ...] = field(default=(), compare=False, repr=False)
+    # The path of the submodule that was running, such as "encoder.layers.0".
+    module: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -52,6 +58,18 @@ class Location:
             if n in (0, len(self.callers)) and each.code:
                 lines.append(textwrap.indent(_statement_at(each.file, each.line) or each.code, "    "))
         return "\n".join(lines)
+
+    @staticmethod
+    def of(node: torch.fx.Node) -> Location | None:
+        """With its module, which export adds to the trace, and Dynamo keeps beside it."""
+        trace = node.meta.get("stack_trace") or ""
+        location = Location.from_stack_trace(trace)
+        calls = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+        if calls:
+            module = _DYNAMO_NOISE.sub("", _ITEM.sub(r".\2", [*calls.values()][-1][0])).lstrip(".")
+        else:
+            module = trace.rpartition(MODULE_HEADING)[2].strip() if MODULE_HEADING in trace else ""
+        return location and replace(location, module=module)
 
     @staticmethod
     def from_stack_trace(trace: str | None) -> Location | None:

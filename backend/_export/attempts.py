@@ -76,14 +76,17 @@ def recording(
     resolver: GuardResolver,
     raised: list[Interruption],
     entry: types.FrameType,
+    model: object,
     is_export: bool = True,
 ) -> Iterator[None]:
-    """Around one attempt, which calls the program from the frame `entry`."""
+    """Around one attempt, which calls the program from the frame `entry`. Modules are named from `model`."""
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     with (
         _without_collection(),
         _setting(active, tracer),
         _setting(interruptions.raised, raised),
         _setting(interruptions.entry_frame, entry),
+        _setting(interruptions.module_paths, {id(module): path for path, module in modules}),
         recorder.seeds.watched(),
         recorder.fake_env.entered(is_export),
         listening(resolver),

@@ -151,8 +151,9 @@ class _Attempts:
             stack.callback(snapshot.restore)
             stack.callback(Settings().restore)
             self._first_call.preset()
+            owner = ownership.owner_of(self._model)
             stack.enter_context(
-                attempts.recording(recorder, RegionTracer(recorder), resolver, raised, sys._getframe())
+                attempts.recording(recorder, RegionTracer(recorder), resolver, raised, sys._getframe(), owner)
             )
             args, kwargs = self._convention.in_spec.unflatten([inputs.add(leaf) for leaf in self._leaves])
             inputs.check_declarations()
@@ -200,7 +201,7 @@ class _Attempts:
         program = assemble(inputs, self._held, self._convention, out_spec)
         unpredictable.refuse_if_used(program.graph_module)
         state = sharing.kept_tensors(recorder, snapshot, assigned, self._held)
-        if (owner := ownership.owner_of(self._model)) is not None:
+        if owner is not None:
             kept = [each.tensor for each in state.values()]
             lost = [old for old in replaced if not any(old is each for each in kept)]
             held = {node.name: tensor for node, tensor in recorder.held.items()}

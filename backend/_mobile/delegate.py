@@ -33,12 +33,18 @@ _REGISTRATION = """\
 
 extern "C" {{
 __attribute__((visibility("default"))) lb_python latebind_python_{id} = {{}};
+__attribute__((visibility("default"))) lb_mark* latebind_mark_{id} = nullptr;  // set while Python profiles
 {declarations}}}
 
 namespace {{
 lb_status poll(lb_host*) {{ return lb::delegate::poll_python(latebind_python_{id}); }}
 
+void mark(const char* kernel, const char* location, const char* module) {{
+  if (lb_mark* const listener = latebind_mark_{id}) listener(kernel, location, module);
+}}
+
 const lb_symbol symbols[] = {{
+    {{"lb_mark", reinterpret_cast<void (*)()>(mark)}},
     {{"lb_poll", reinterpret_cast<void (*)()>(poll)}},
 {symbols}    {{nullptr, nullptr}}}};
 }}  // namespace

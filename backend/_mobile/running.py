@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from latebind import _kernel_events
 from latebind._boundary import dense
 from latebind._mobile import pte
 from latebind._mobile.pte import LARGEST_SIZE
@@ -43,7 +44,7 @@ class _Model(ctypes.Structure):
 
 
 # By id. ExecuTorch cannot forget a backend, so a library stays loaded.
-_models: dict[str, tuple[_Model, Signals]] = {}
+_models: dict[str, tuple[_Model, Signals, ctypes.c_void_p]] = {}
 
 
 class Model:
@@ -57,7 +58,7 @@ class Model:
             )
         # What `executorch.runtime` wraps. That takes seconds to import, and always clones the outputs.
         self._binding = importlib.import_module("executorch.extension.pybindings._C")
-        self._model, self.signals = _load_model(path, file.manifest["delegate"])
+        self._model, self.signals, self.mark = _load_model(path, file.manifest["delegate"])
 
     def new_context(self) -> Context:
         described, turn = methods_of(self._file.manifest), threading.Lock()
@@ -135,6 +136,7 @@ class Method:
 
     def _run(self, inputs: tuple[Any, ...]) -> list[Any]:
         with self._turn:
+            self._model.mark.value = _kernel_events.MARK if _kernel_events.is_wanted() else None
             try:
                 execute = self._execute_drawing if self._draws else self._method
                 return list(map(_copied, execute(inputs, False)))
@@ -175,7 +177,7 @@ def _copied(output: Any) -> Any:
     return copy
 
 
-def _load_model(path: Path, delegate: Json) -> tuple[_Model, Signals]:
+def _load_model(path: Path, delegate: Json) -> tuple[_Model, Signals, ctypes.c_void_p]:
     model, places = delegate["model"], pte.libraries_of(path, delegate)
     symbol, found = f"latebind_model_{model}", next(filter(Path.is_file, places), None)
     if found is None:
@@ -195,7 +197,9 @@ def _load_model(path: Path, delegate: Json) -> tuple[_Model, Signals]:
         )
     if model not in _models:
         library = native.open_library(code, found.name)
-        _models[model] = _Model.in_dll(library, symbol), Signals.connect(library, model)
+        name = f"latebind_mark_{model}"  # The first release's libraries have none.
+        mark = ctypes.c_void_p.in_dll(library, name) if hasattr(library, name) else ctypes.c_void_p()
+        _models[model] = _Model.in_dll(library, symbol), Signals.connect(library, model), mark
     if not _models[model][0].this_thread:
         raise RuntimeError("ExecuTorch has no room for another backend")
     return _models[model]

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from latebind import _kernel_events
 from latebind._mobile import pte, running
 from latebind._package import checks, first_host
 from latebind._package.container import Container, Json, methods_of, reading
@@ -167,6 +168,7 @@ def _open(file: Container, function: str) -> tuple[Any, str]:
         "tensor_type": torch.Tensor,
         "strided": torch.strided,
         "resolve": checks.resolve,
+        "marks": _kernel_events.FOR_HOSTS,
     }
     address = ctypes.addressof(ctypes.c_char.from_buffer(file.memory))
     host = _host(bytes(file.blob(file.manifest["python_host"])))

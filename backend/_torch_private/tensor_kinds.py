@@ -97,3 +97,8 @@ def inner_tensors(value: object) -> Iterator[torch.Tensor]:
             yield from inner_tensors(getattr(value, name))
     elif isinstance(value, torch.Tensor) and torch._C._has_storage(value) and not has_own_operators(value):
         yield value
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Of a traced tensor: whether anything in the graph writes to its memory."""
+    return tensor._version > 0

@@ -13,7 +13,8 @@ from contextvars import ContextVar
 import torch
 
 from latebind._torch_private.graph_lines import original_trace
-from latebind.lowering.errors import CaptureError, Location
+from latebind._torch_private.module_calls import running_module
+from latebind.lowering.errors import MODULE_HEADING, CaptureError, Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -30,6 +31,8 @@ raised: ContextVar[list[Interruption]] = ContextVar("latebind_interruptions")
 entry_frame: ContextVar[types.FrameType | None] = ContextVar("latebind_entry_frame", default=None)
 # The source lines of the node being traced again, if the program is a graph.
 replayed_trace: ContextVar[str | None] = ContextVar("latebind_replayed_trace", default=None)
+# The path of each submodule of the model, by its id.
+module_paths: ContextVar[dict[int, str]] = ContextVar("latebind_module_paths")
 
 
 class Interruption(BaseException):
@@ -98,8 +101,11 @@ def describe_line(file: str, line: int, function: str) -> str:
 
 
 def current_trace() -> str:
-    """The innermost line outside PyTorch, as a stack trace."""
-    return next(_current_lines(), "")
+    """The innermost line outside PyTorch, as a stack trace, and the path of the module that is running."""
+    line = next(_current_lines(), "")
+    path = module_paths.get({}).get(id(running_module(entry_frame.get())))
+    is_new = line and path and MODULE_HEADING not in line
+    return f"{line.rstrip()}{MODULE_HEADING}{path}\n" if is_new else line
 
 
 def current_location() -> Location | None:

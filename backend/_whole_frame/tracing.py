@@ -170,8 +170,9 @@ class _Attempts:
             undo = stack.enter_context(contextlib.ExitStack())
             make_dynamic = functools.partial(self._varying.add_length, variables=self._frame.variables)
             tracer, entry = _Tracer(recorder, make_dynamic), sys._getframe()
+            owner = self._frame.variables.get("self")
             stack.enter_context(
-                attempts.recording(recorder, tracer, resolver, raised, entry, is_export=False)
+                attempts.recording(recorder, tracer, resolver, raised, entry, owner, is_export=False)
             )
             stack.enter_context(preferring_guards(resolver.guard_on))
             symbols = VaryingInputs(self._varying, inputs, self._frame.put, undo)

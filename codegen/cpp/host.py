@@ -18,6 +18,7 @@ from latebind.codegen.loops.statements import Statement
 from latebind.codegen.loops.terms import Buffer, Local, Memory, Term
 from latebind.codegen.loops.text import PrintedProgram
 from latebind.codegen.needs import Needs
+from latebind.lowering.errors import Location
 from latebind.lowering.tensor_ir import ir, scalar, sizes
 from latebind.lowering.tensor_ir.expr import Const, Expr
 from latebind.lowering.tensor_ir.printer import operator_name
@@ -39,6 +40,7 @@ def print_module(module: host.Module) -> CppProgram:
     lines = [
         f"Memory::Slot slots[{max(slots, 1)}] = {{}};",
         f"Memory memory(host, slots, {slots});",
+        "const Profile profile(host);",
         *writer.lines,
     ]
     functions, arity = list(writer.functions.values()), (len(writer.input_needs), writer.outputs)
@@ -110,6 +112,10 @@ class _HostWriter(CppWriter):
 
     def call(self, function: str, arguments: Sequence[object]) -> None:
         self.line(*syntax.wrapped_call(function, [str(argument) for argument in arguments], ";"))
+
+    def mark(self, kernel: str, location: Location | None) -> None:
+        texts = kernel, str(location or ""), location.module if location else ""
+        self.call("profile.enter", [syntax.string(text) for text in texts])
 
     def bind(self, value: Value, method: str, *arguments: object) -> None:
         """Declares the pointer of a tensor from a method of `Memory`."""
@@ -224,6 +230,7 @@ class _HostWriter(CppWriter):
         if launch.location and str(launch.location) not in function.locations:
             function.locations.append(str(launch.location))
         self.launched[launch] = function.name
+        self.mark(function.name, launch.location)
         self.call(function.name, ["host", *map(self.argument, kernel.parameters, launch.arguments)])
 
     def argument(self, parameter: Buffer | Local, given: host.Argument) -> str:
@@ -236,6 +243,7 @@ class _HostWriter(CppWriter):
     def call_routine(self, call: host.CallRoutine) -> None:
         op, self._routine_numbers = call.op, call.numbers
         self.headers.add(op.description.header)
+        self.mark(op.routine, op.location)
         self.call(*CALLS[op.routine](self, op, **op.arguments))
 
     def call_aten(self, call: host.CallAten) -> None:
@@ -243,6 +251,7 @@ class _HostWriter(CppWriter):
         self.line(f"lb_value {given}[{max(len(call.operands), 1)}], {results}[{max(len(call.results), 1)}];")
         for position, operand in enumerate(call.operands):
             self.describe(f"{given}[{position}]", operand)
+        self.mark(operator_name(call.op.target), call.op.location)
         self.call(
             "run_fallback", ["host", call.number, given, len(call.operands), results, len(call.results)]
         )

@@ -99,7 +99,7 @@ class Importer:
     def enter(self, node: fx.Node) -> None:
         """Tells the builder which operator it is building."""
         b = self.b
-        b.location = Location.from_stack_trace(node.meta.get("stack_trace")) or b.location
+        b.location = Location.of(node) or b.location
         b.traced = node.meta.get("val")
         tensors = _traced_results(node) or _traced_inputs(node)
         b.device = tensors[0].device if tensors else b.device

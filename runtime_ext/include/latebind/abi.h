@@ -67,7 +67,7 @@ typedef struct lb_host {
                         int32_t argument_count, lb_value* results, int32_t result_count);
 
   /* The address of a C function of XNNPACK ("xnn_*") or of a BLAS ("sgemm_"), or of the host's own
-     "lb_lend_generator" or "lb_poll", or that of its "lb_shared_panels"; or NULL. */
+     "lb_lend_generator", "lb_poll" or "lb_mark", or that of its "lb_shared_panels"; or NULL. */
   void* (*find_symbol)(struct lb_host*, const char* name);
 
   char message[LB_MESSAGE_SIZE]; /* why the call failed */
@@ -89,6 +89,10 @@ typedef lb_status lb_lend_generator(lb_host*, void (*draw)(lb_generator*, const 
 
 /* Called at each step of a loop. Any status but LB_OK ends the call: this is how Ctrl-C stops one. */
 typedef lb_status lb_poll(lb_host*);
+
+/* Called as each kernel starts, with the user's line and module, and with three NULLs when the last has ended.
+   A host offers it only while it profiles. */
+typedef void lb_mark(const char* kernel, const char* location, const char* module);
 
 /* A compiled library exports one of these, named `latebind_program`. */
 typedef struct lb_program {

@@ -26,7 +26,7 @@ struct lb_model {
   // .pte, so that no file can make the code run on memory of the wrong size.
   const char* interface;
   const char* level;            // what the processor must support, or "" for the toolchain's default
-  const lb_symbol* symbols;     // "lb_poll" and the functions of XNNPACK that it calls, up to a null name
+  const lb_symbol* symbols;     // "lb_mark", "lb_poll" and the functions of XNNPACK, up to a null name
   lb_thread* (*this_thread)();  // null until the model is registered
   lb_model* next;
 };

@@ -42,6 +42,7 @@ class Package {
   void* find_symbol(Context& context, const char* name) {
     if (void* own = context.find_symbol(name)) return own;
     if (strcmp(name, "lb_shared_panels") == 0) return static_cast<lb_shared_panels*>(&packed_);
+    if (strncmp(name, "lb_", 3) == 0) return nullptr;  // A host's own, which no library has.
     for (void* library : bundled_)
       if (void* address = dlsym(library, name)) return address;
     return nullptr;

@@ -7,6 +7,7 @@ namespace {
 
 struct GraphCall : Call {
   PyObject* fallbacks;
+  void* const mark = wanted_marks();
 };
 
 lb_status fallback(lb_host* host, int32_t index, const lb_value* arguments, int32_t argument_count,
@@ -46,7 +47,8 @@ PyObject* run_loaded(const Loaded& loaded, PyObject* arguments) {
 
   GraphCall host;
   host.fallback = fallback, host.fallbacks = loaded.fallbacks;
-  host.find_symbol = [](lb_host*, const char* name) {
+  host.find_symbol = [](lb_host* self, const char* name) {
+    if (strcmp(name, "lb_mark") == 0) return static_cast<GraphCall*>(self)->mark;
     void* own = find_host_function(name);
     return own ? own : torch_libraries::find_symbol(name);
   };
@@ -95,19 +97,20 @@ PyObject* load(PyObject*, PyObject* arguments) {
 
 PyObject* configure(PyObject*, PyObject* arguments) {
   const char *libtorch, *xnnpack;
-  PyObject *dtypes, *allocate, *window, *thread_count;
-  if (!PyArg_ParseTuple(arguments, "O!OOOzz", &PyTuple_Type, &dtypes, &allocate, &window, &thread_count,
-                        &libtorch, &xnnpack))
+  PyObject *dtypes, *allocate, *window, *thread_count, *for_marks;
+  if (!PyArg_ParseTuple(arguments, "O!OOOOzz", &PyTuple_Type, &dtypes, &allocate, &window, &thread_count,
+                        &for_marks, &libtorch, &xnnpack))
     return nullptr;
   Py_INCREF(arguments);  // keeps all of the above
   use_torch(dtypes, allocate, window, thread_count);
+  use_marks(for_marks);
   torch_libraries::open(libtorch, xnnpack);
   Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS,
-     "configure(dtypes, allocate, window, thread_count, libtorch, xnnpack)"},
+     "configure(dtypes, allocate, window, thread_count, marks, libtorch, xnnpack)"},
     {"load", load, METH_VARARGS, "load(path, needs, constants, fallbacks) -> the program as a function"},
     {}};
 PyModuleDef module{PyModuleDef_HEAD_INIT, "latebind_host", nullptr, -1, methods, {}, {}, {}, {}};

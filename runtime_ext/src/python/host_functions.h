@@ -13,6 +13,25 @@ lb_status poll_signals(lb_host* host) {
   });
 }
 
+// Set once, by use_marks().
+struct {
+  void* function;
+  PyObject *listeners, *profiler, *switch_name;
+} marks;
+
+// The caller keeps the tuple alive for good.
+void use_marks(PyObject* given) {
+  marks = {PyLong_AsVoidPtr(PyTuple_GetItem(given, 0)), PyTuple_GetItem(given, 1), PyTuple_GetItem(given, 2),
+           PyTuple_GetItem(given, 3)};
+}
+
+// The `lb_mark` for a call that is about to start, or null. It needs the GIL.
+void* wanted_marks() {
+  const bool is_wanted =
+      marks.function && (PyList_Size(marks.listeners) || PyDict_GetItem(marks.profiler, marks.switch_name) == Py_True);
+  return is_wanted ? marks.function : nullptr;
+}
+
 void* find_host_function(const char* name) {
   lb_lend_generator* const lend = lend_generator;
   lb_poll* const poll = poll_signals;

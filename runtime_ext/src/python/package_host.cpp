@@ -24,6 +24,7 @@ void configure(PyObject* helpers) {
   };
   const auto name = PyUnicode_InternFromString;
   use_torch(helper("dtypes"), helper("allocate"), helper("window"), helper("thread_count"));
+  if (PyMapping_HasKeyString(helpers, "marks")) use_marks(helper("marks"));
   torch_libraries::open(PyBytes_AsString(helper("libtorch")), nullptr);
   torch = {helper("tensor_type"), helper("resolve"),       name("dtype"),          name("is_cpu"), name("is_neg"),
            name("is_conj"),       name("untyped_storage"), name("storage_offset"), name("nbytes")};
@@ -63,6 +64,7 @@ struct PackageCall : Call {
   explicit PackageCall(OwnedContext& running) : owned(running), cancellation(running.context) {
     fallback = nullptr;
     find_symbol = [](lb_host* host, const char* name) {
+      if (strcmp(name, "lb_mark") == 0) return static_cast<PackageCall*>(host)->mark;
       OwnedContext& owned = static_cast<PackageCall*>(host)->owned;
       void* own = strcmp(name, "lb_poll") == 0 ? reinterpret_cast<void*>(poll) : find_host_function(name);
       return own ? own : owned.package.find_symbol(owned.context, name);
@@ -76,6 +78,7 @@ struct PackageCall : Call {
 
   OwnedContext& owned;
   lb::package::Cancellation cancellation;
+  void* const mark = wanted_marks();
 };
 
 // Reads a tensor if it has the input's dtype, and memory that says all that there is to it. This is

@@ -209,6 +209,22 @@ class Interrupts {
   lb_poll* poll_;
 };
 
+// Tells a host that is profiling which kernel runs.
+class Profile {
+ public:
+  explicit Profile(lb_host* host)
+      : mark_(reinterpret_cast<lb_mark*>(host->find_symbol ? host->find_symbol(host, "lb_mark") : nullptr)) {}
+  Profile(const Profile&) = delete;
+  ~Profile() { enter(nullptr, nullptr, nullptr); }
+
+  LB_INLINE void enter(const char* kernel, const char* location, const char* module) const {
+    if (__builtin_expect(mark_ != nullptr, 0)) mark_(kernel, location, module);
+  }
+
+ private:
+  lb_mark* mark_;
+};
+
 inline void run_fallback(lb_host* host, int index, const lb_value* arguments, int argument_count,
                          lb_value* results, int result_count) {
   if (!host->fallback) fail(LB_RUNTIME_ERROR, "this program needs ATen, which its host does not have");
