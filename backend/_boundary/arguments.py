@@ -42,6 +42,17 @@ class _Input:
     is_written: bool
     location: Location | None
 
+    @functools.cached_property
+    def _was_plain(self) -> bool:
+        is_contiguous = self.order is not None and list(self.order) == sorted(self.order)
+        return is_contiguous and self.device.type == "cpu" and not (self.is_conj or self.is_neg)
+
+    def is_plainly(self, x: Tensor) -> bool:
+        """The quick test, which most of a backward pass's tensors pass."""
+        if not (self._was_plain and dense.is_plain(x, self.dtype)) or tensor_kinds.may_have_tangents():
+            return False
+        return x.dim() == len(self.order or ()) and self.shape in (None, x.shape)
+
     def matches_layout(self, x: Tensor) -> bool:
         if x.stride() == self.strides:
             return True
@@ -77,15 +88,16 @@ class CheckedCall:
         return self._run(arguments)
 
     def _convert_and_call(self, arguments: Sequence[Any]) -> list[Any]:
+        unusual = [traced for traced in self._inputs if not traced.is_plainly(arguments[traced.position])]
         with tensor_kinds.without_overrides():
-            obstacles = (_obstacle(arguments[traced.position], traced) for traced in self._inputs)
+            obstacles = (_obstacle(arguments[traced.position], traced) for traced in unusual)
             obstacle = next(filter(None, obstacles), None)
         if obstacle is not None:
             self._eager.report("call", f"it was given {obstacle}.", first_location(self._graph))
             return self._run_in_aten(arguments)
         converted = list(arguments)
         with tensor_kinds.without_overrides():
-            for traced in self._inputs:
+            for traced in unusual:
                 converted[traced.position] = _plain(arguments[traced.position], traced)
         self._are_known_plain = self._is_guarded and all(map(operator.is_, converted, arguments))
         return self._run(converted)

@@ -14,6 +14,7 @@ import torch
 
 from latebind.lowering.analysis import placement
 from latebind.lowering.analysis.placement import Loop
+from latebind.lowering.passes.inlining import inline
 from latebind.lowering.passes.reductions import nested
 from latebind.lowering.tensor_ir import ir, positions, scalar, sizes
 from latebind.lowering.tensor_ir.expr import (
@@ -21,8 +22,10 @@ from latebind.lowering.tensor_ir.expr import (
     TRUE,
     Apply,
     Expr,
+    Index,
     Load,
     Reduce,
+    Require,
     Var,
     can_fail,
     indices_of,
@@ -65,18 +68,33 @@ class _Masking:
     mask_scatters: bool
 
     def apply(self, block: ir.Block) -> bool:
-        rows, masked = self.filter.result, {}
-        for position, op in enumerate(block.ops):
-            if rows in ir.tensors_read(op):
-                new = self.masked(op) if isinstance(op, ir.Kernel) else None
+        rows = self.filter.result
+        ops: list[ir.Op] = []
+        # Vectors with an element for each kept row. Their readers compute them, and may then be merged.
+        compacted: dict[Value, Expr] = {}
+        for op in block.ops:
+            read = ir.tensors_read(op)
+            if rows in read or not compacted.keys().isdisjoint(read):
+                if not isinstance(op, ir.Kernel) or any(each in compacted for each in op.operands):
+                    return False
+                op = copy.copy(op)
+                for value in filter(compacted.__contains__, read):
+                    inline(value, compacted[value], op)
+                if isinstance(op, ir.Map) and self.is_compacted_vector(op):
+                    compacted.update(zip(op.results, op.bodies, strict=True))
+                    continue
+                new = self.masked(op)
                 if new is None or rows in ir.tensors_read(new):
                     return False
-                masked[position] = new
-        for position, new in masked.items():
-            block.ops[position] = new
-        position = block.ops.index(self.filter)
-        block.ops[position : position + 1] = self.counting()
+                op = new
+            ops += self.counting() if op is self.filter else [op]
+        block.ops = ops
         return True
+
+    def is_compacted_vector(self, op: ir.Map) -> bool:
+        is_plain = not any(isinstance(part, Reduce | Index | Require) for part in walk(op.bodies))
+        is_vector = all(each.shape == (self.filter.count,) and each.strides is None for each in op.results)
+        return is_vector and is_plain and placement.cost(op.bodies) <= _COSTLY
 
     def counting(self) -> list[ir.Op]:
         """What is left of the filter: its count, for whatever still reads it."""

@@ -147,7 +147,8 @@ class _Inliner:
                 continue
             if cheap and _has_no_loop(body) and unsettled.isdisjoint(load.value for load in sources):
                 uses = (use for reader in readers for use in uses_of(value, reader))
-                if not can_fail(body) or _keeps_failures(value, body, list(uses)):
+                is_safe = not can_fail(body) or _keeps_failures(value, body, list(uses))
+                if is_safe and (streams < 2 or not _is_gathered(value, readers)):
                     self.fuse(op, readers)
                     continue
             if not others_settled:
@@ -179,6 +180,12 @@ def _pays(value: Value, body: Expr, readers: Sequence[ir.Kernel], uses: Sequence
         others = [use for use in uses if use not in for_kept]
         return all(repeats_no_work(value, group) for group in (others, *([use] for use in for_kept)))
     return repeats_no_work(value, uses)
+
+
+def _is_gathered(value: Value, readers: Sequence[ir.Kernel]) -> bool:
+    """Whether rows of it are read by an index from data. Each stream would then be one more cache miss."""
+    found = (load for reader in readers for load in loads(reader.expressions) if load.value is value)
+    return value.rank > 1 and any(isinstance(load.indices[0], Index) for load in found)
 
 
 def size_of(roots: Sequence[Expr]) -> int:

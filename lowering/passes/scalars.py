@@ -31,7 +31,8 @@ def keep_scalars_in_kernels(program: ir.Program) -> bool:
             in_kernels |= expressions.symbols(op.expressions)
         else:
             needed = ir.own_symbols_read(op)
-        for symbol in needed:
+        # A count that is only returned, as it is for backward, can still be summed beside its readers.
+        for symbol in needed.difference(program.fused_sizes if op is program.body.ops[-1] else ()):
             candidates.pop(symbol, None)
     loaded = {symbol: value for symbol, value in candidates.items() if symbol in in_kernels}
 

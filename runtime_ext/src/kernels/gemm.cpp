@@ -62,7 +62,11 @@ LB_INLINE void outer_tile(const Product<T>& p, i64 row, i64 column, const T* a, 
 
   Register<T> sums[Rows][Vectors];
   LB_UNROLL for (int r = 0; r < Rows; ++r) {
-    if (!Dense) __builtin_prefetch(out + r * out_stride + Vectors * kWidth<T> - 1, 1);
+    if constexpr (kRegisterBytes == kCacheLine) {
+      LB_UNROLL for (int v = 0; v < Vectors; ++v) __builtin_prefetch(out + r * out_stride + v * kWidth<T>, 1);
+    } else if (!Dense) {
+      __builtin_prefetch(out + r * out_stride + Vectors * kWidth<T> - 1, 1);
+    }
     LB_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Register<T>{};
   }
   const auto step = [&]() LB_LAMBDA {
