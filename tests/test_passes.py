@@ -61,6 +61,7 @@ def running_totals(x):
 # For each pass: a function of a matrix, and a pattern that the final IR has only if that pass has run.
 EFFECTS = {
     "use_int8_kernels": (Quantised(), r"int8_linear"),
+    "compute_demanded_rows": (lambda x: F.linear(x, torch.ones(16, 4))[x[:, 0] > 0], r"filter.*matmul"),
     "widen_in_registers": (Narrow(), r"if s0 <= 4.*else.*matmul"),
     "grow_in_place": (running_totals, r"extend"),
     "read_grown_buffers": (running_totals, r"\A(?!.*f32\[u\d+, 4\] = map)"),

@@ -18,6 +18,7 @@ from latebind._boundary.arguments import CheckedCall
 from latebind._boundary.whole_graph import checked_graph_call
 from latebind._capture import hooks, recovery
 from latebind._capture.decompositions import decomposition_table
+from latebind._capture.demanded_rows import select_rows_early
 from latebind._capture.eager_gradients import call_with_eager_gradient
 from latebind._capture.mode import FormMode
 from latebind._capture.partition import partition
@@ -79,6 +80,7 @@ def compile_dynamo_graph(
     eager: EagerPolicy,
 ) -> Callable[..., Any]:
     example_inputs = size_arguments.drop_size_arguments(graph, example_inputs)
+    select_rows_early(graph)
 
     compile_checked = functools.partial(compile_with_checks, compile_graph, eager)
     try:

@@ -45,6 +45,14 @@ class Builder:
         self._built: ChainMap[Hashable, Any] = ChainMap()
         self._counters = {"s": itertools.count(), "u": itertools.count()}
 
+    @staticmethod
+    def continuing(program: ir.Program) -> Builder:
+        """A builder for a pass, whose symbols are numbered after those of `program`."""
+        numbers = [int(each.name[1:]) for each in ir.defined_symbols(program) if each.name.startswith("u")]
+        b = Builder()
+        b._counters["u"] = itertools.count(max(numbers, default=-1) + 1)
+        return b
+
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the operator's first result or, if that is complex, of its planes."""

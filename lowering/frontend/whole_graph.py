@@ -15,7 +15,7 @@ from latebind.lowering.frontend.aliasing import LAYOUT_RULES, Aliasing
 from latebind.lowering.frontend.builder import Builder
 from latebind.lowering.frontend.importer import Importer, is_lazy_input
 from latebind.lowering.frontend.tensor_operations import broadcast_to
-from latebind.lowering.tensor_ir import expr, ir, scalar
+from latebind.lowering.tensor_ir import expr, ir, positions, scalar, sizes
 from latebind.lowering.tensor_ir.expr import Expr
 from latebind.lowering.tensor_ir.sizes import Size, Symbol
 from latebind.lowering.tensor_ir.values import CPU, Value, dense_strides
@@ -148,8 +148,25 @@ class _Boundary:
         order = traced_sizes.traced_order(node.meta["val"])
         aliased = base.op == "placeholder" or sharers[base] > 1 or base in self.importer.in_aten
         if (aliased or order is None) and (view := self.aliasing.as_view(base, views)) is not None:
-            return view
+            return view if aliased else self._alone_in_memory(self.importer.fetch(node), view)
         return complex_values.copy(self.b, self.importer.fetch(node), order)
+
+    def _alone_in_memory(self, elements: Value, view: Value) -> Value:
+        """A small slice keeps eager's strides, but what lies in its gaps is never computed."""
+        b, place = self.b, self.b.block.ops[-1]
+        if not (isinstance(place, ir.View) and place.result is view and place.source.dtype == view.dtype):
+            return view
+        strides, room = view.strides or (), place.source.numel
+        is_small = 2 * sizes.estimate(view.numel) <= sizes.estimate(room)
+        if not is_small or not isinstance(elements.formula, expr.Load) or sizes.ZERO in strides:
+            return view
+        elements = b.copy(elements, fixed=False)  # A demand starts at a map.
+        memory = b.scatter(
+            b.empty([room], view.dtype),
+            view.shape,
+            lambda i: ([positions.address(i, strides) + place.start], elements[i]),
+        )
+        return b.view(b.dense(memory), view.shape, strides, place.start)
 
     def _stores(self, mutations: Sequence[fx.Node]) -> None:
         importer, b = self.importer, self.b

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,3 +21,34 @@ def attention(
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
     weights = scores.softmax(-1).masked_fill((scores == -torch.inf).all(-1, keepdim=True), 0)
     return [torch.einsum("bhqk,bkhd->bqhd", weights, v)]
+
+
+@routine("kernels/attention/attention.h", on_gpu=False)
+def selected_attention(
+    shapes: Shapes,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    query_rows: Tensor,
+    key_rows: Tensor | None,
+    extents: tuple[int, int, int],
+    **how: Any,
+) -> list[Tensor]:
+    """`attention` among some rows of a batch whose `extents` are its size, its queries and its keys.
+
+    `q` and the result are [1, rows, heads, width], and `query_rows` has the place of each row in the batch,
+    ascending. With `key_rows` the same holds for `k` and `v`. Without, they have the whole batch.
+    """
+    batch, queries, keys = extents
+
+    def in_place(rows: Tensor, places: Tensor, length: int) -> Tensor:
+        whole = rows.new_zeros(batch * length, *rows.shape[2:]).index_copy(0, places, rows[0])
+        return whole.unflatten(0, (batch, length))
+
+    if key_rows is not None:
+        k, v = (in_place(each, key_rows, keys) for each in (k, v))
+        is_given = in_place(torch.ones(1, len(key_rows), dtype=torch.bool), key_rows, keys)
+        bias = torch.where(is_given[:, None, None], q.new_zeros(()) if bias is None else bias, -torch.inf)
+    (whole,) = attention(shapes, in_place(q, query_rows, queries), k, v, bias, **how)
+    return [whole.flatten(0, 1)[query_rows][None]]

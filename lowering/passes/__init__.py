@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from latebind.lowering.passes.conflicts import resolve_conflicts
 from latebind.lowering.passes.copies import elide_copies
 from latebind.lowering.passes.dead_code import remove_dead_code
+from latebind.lowering.passes.demanded_rows import compute_demanded_rows
 from latebind.lowering.passes.devices import move_to_readers
 from latebind.lowering.passes.empty_loops import guard_hoisted_loads
 from latebind.lowering.passes.epilogues import fold_epilogues
@@ -81,6 +82,7 @@ def steps_for(target: Target) -> list[Step]:
 def _cpu_steps(target: Target) -> list[Step]:
     return [
         Pass(use_int8_kernels),
+        *_demand(by_masks=True),
         Pass(widen_in_registers),
         Pass(grow_in_place),
         *_fusion(mask_scatters=False),
@@ -95,6 +97,7 @@ def _cpu_steps(target: Target) -> list[Step]:
 def _gpu_steps(target: Target) -> list[Step]:
     return [
         Pass(move_to_readers, target.device),
+        *_demand(by_masks=False),  # The host would wait for each new count.
         *_fusion(mask_scatters=True),
         Pass(resolve_conflicts, target.deterministic, required=True),
         Pass(remove_dead_code),
@@ -102,6 +105,10 @@ def _gpu_steps(target: Target) -> list[Step]:
         Pass(choose_layouts, required=True),
         *_planning(target),
     ]
+
+
+def _demand(by_masks: bool) -> list[Step]:
+    return [Pass(remove_dead_code), Pass(compute_demanded_rows, by_masks)]
 
 
 def _map_fusion() -> list[Step]:

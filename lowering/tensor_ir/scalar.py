@@ -215,11 +215,16 @@ def element(body: Expr, shape: Sequence[Size], indices: Sequence[Expr]) -> Expr:
     # An index must be in range even where the element is the same for every index.
     for ignored in (index for var, index in pairs if var not in body.free):
         for check in (part for part in walk([ignored]) if isinstance(part, Index)):
-            lowest = -check.size if check.wrap_negative else sizes.ZERO
-            inside = (check.position >= lowest) & (check.position < check.size)
-            failure = Failure(check.failure.error, "an index is out of bounds", check.failure.location)
-            result = require(inside, result, failure)
+            result = require_in_range(check, result)
     return result
+
+
+def require_in_range(check: Index, operand: Expr, unless: Expr = FALSE) -> Expr:
+    """`operand`, which fails as `check` would although it does not use that index."""
+    lowest = -check.size if check.wrap_negative else sizes.ZERO
+    inside = (check.position >= lowest) & (check.position < check.size)
+    failure = Failure(check.failure.error, "an index is out of bounds", check.failure.location)
+    return require(unless | inside, operand, failure)
 
 
 def checked_index(position: Expr, size: Size, wrap_negative: bool, failure: Failure) -> Expr:

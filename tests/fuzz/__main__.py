@@ -16,11 +16,19 @@ from pathlib import Path
 from fuzz.legs import LEGS, Outcome, run_batch
 from fuzz.python_programs import PythonProgram
 from fuzz.random_programs import Program
+from fuzz.row_programs import RowProgram
 from support import RUNS_IN_EAGER, verifying_every_pass, verifying_every_schedule
 
 # A seed's kind is the one at its remainder.
 _MIX = ("python", "tensors", "python", "gradients", "python")
-_KINDS = ("python", "tensors", "gradients", "compiled")
+_KINDS = {
+    "python": PythonProgram,
+    "compiled": PythonProgram,
+    "tensors": Program,
+    "gradients": Program,
+    "rows": RowProgram,
+    "row_gradients": RowProgram,
+}
 _VERDICTS = ("right", "refused", "untested", "wrong", "crashed")
 _BATCH = 40
 _MOST_CPU_SECONDS = 120  # for one program; then it counts as crashed
@@ -86,7 +94,7 @@ def outcomes(programs, legs, folder, jobs):
 
 def program_for(seed, steps, kind=None):
     kind = kind or _MIX[seed % len(_MIX)]
-    return (PythonProgram if kind in ("python", "compiled") else Program).from_seed(seed, steps, kind)
+    return _KINDS[kind].from_seed(seed, steps, kind)
 
 
 def print_tally(results):
@@ -98,10 +106,10 @@ def print_tally(results):
             print(f"{count:5} refused: {reason[:150]}")
     calls = sum((outcome.calls for _, outcome in results), Counter())
     print("calls that gave eager's results:", ", ".join(f"{leg} {count}" for leg, count in calls.items()))
-    print(f"{'':10}", *(f"{heading:>9}" for heading in ("programs", *_VERDICTS)))
+    print(f"{'':13}", *(f"{heading:>9}" for heading in ("programs", *_VERDICTS)))
     for kind in (*_KINDS, "all"):
         verdicts = Counter(outcome.verdict for program, outcome in results if kind in (program.kind, "all"))
-        print(f"{kind:10}", *(f"{n:9}" for n in (verdicts.total(), *(verdicts[each] for each in _VERDICTS))))
+        print(f"{kind:13}", *(f"{n:9}" for n in (verdicts.total(), *(verdicts[each] for each in _VERDICTS))))
     print(f"{sum(os.times()[:4]):.0f} CPU-seconds")
 
 

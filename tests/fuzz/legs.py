@@ -184,7 +184,7 @@ class ExportTrial(Trial):
             with self.stage("building"):
                 run = functools.partial((bundle or Bundle(self.sources)).run, self.planned, self.code)
                 self.compare("cpu", self.called(run), self.calls, 2)
-        if "triton" in legs and self.program.kind == "tensors":
+        if "triton" in legs and self.program.kind != "python":
             with self.stage("compiling for triton"), mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
                 run = _pipeline.compile_aten_graph(self.flat.graph, Options(target="triton"))
                 edge = self.program.edges[self.program.seed % len(self.program.edges)]
@@ -323,7 +323,7 @@ def _with_gradients(function, *args):
 
 def run_batch(programs, folder, legs=LEGS, starting=lambda seed: None):
     """Yields the outcome of each program. `starting` hears whose work comes next, in case it crashes."""
-    kinds = {"gradients": GradientTrial, "compiled": WholeFrameTrial}
+    kinds = {"gradients": GradientTrial, "row_gradients": GradientTrial, "compiled": WholeFrameTrial}
     trials = [kinds.get(each.kind, ExportTrial)(each, folder) for each in programs]
     for trial in trials:
         starting(trial.program.seed)

@@ -7,6 +7,37 @@ namespace {
 
 using namespace attention;
 
+// Some rows of one sequence, and where each lies in it.
+struct Places {
+  i64 begin = 0, count = 0;
+  const i64* listed = nullptr;  // null for the whole sequence
+  i64 origin = 0;
+
+  static Places of(const i64* rows, i64 total, i64 sequence, i64 length) {
+    if (!rows) return {0, length};
+    const auto count_before = [&](i64 place) {
+      i64 low = 0;
+      for (i64 high = total; low < high;) {
+        const i64 middle = (low + high) / 2;
+        rows[middle] < place ? low = middle + 1 : high = middle;
+      }
+      return low;
+    };
+    const i64 origin = sequence * length, begin = count_before(origin);
+    return {begin, count_before(origin + length) - begin, rows + begin, origin};
+  }
+
+  i64 operator[](i64 row) const { return listed ? listed[row] - origin : row; }
+  i64 first() const { return count ? (*this)[0] : 0; }
+  bool has_gaps() const { return count && (*this)[count - 1] - first() >= count; }
+};
+
+// For rows whose bias is not a block of the whole, or whose causal mask is not on their own diagonal.
+struct Scattered {
+  Places queries, keys;
+  bool causal;
+};
+
 template <class T>
 struct Forward {
   Segment segment;
@@ -15,6 +46,24 @@ struct Forward {
   f64 scale;
   Workspace<T> space;
   Matrix<T> bias = {};  // [queries, keys]
+  const Scattered* scattered = nullptr;
+
+  // As `start_from_bias`, an element at a time.
+  i64 gather_bias(const QueryBlock& block, i64 first, i64 keys) const {
+    i64 places[kQueryBlock], seen = 0;
+    for (i64 i = 0; i < block.count; ++i) places[i] = scattered->queries[block.begin + i];
+    for (i64 key = 0; key < keys; ++key) {
+      const i64 place = scattered->keys[first + key];
+      if (scattered->causal && place > places[block.count - 1]) break;
+      T* const row = space.scores + key * block.lanes;
+      const Vec<T> filler = bias.data && !bias.row_stride ? *bias.from(0, place).data : 0;
+      for (i64 i = 0; i < block.lanes; i += kLanes) store(row + i, filler, kAll);
+      for (i64 i = 0; bias.data && bias.row_stride && i < block.count; ++i) row[i] = *bias.from(places[i], place).data;
+      for (i64 i = 0; scattered->causal && places[i] < place; ++i) row[i] = kLowest<T>;
+      seen = key + 1;
+    }
+    return seen;
+  }
 
   // Puts a block of the bias where its scores will be. Returns how many keys remain without the hidden last ones.
   i64 start_from_bias(const QueryBlock& block, i64 first, i64 keys) const {
@@ -39,14 +88,16 @@ struct Forward {
     using V = Vec<T>;
     const i64 lanes = block.lanes, keys_seen = segment.keys_for(block.begin + block.count);
     // A bias may be the lowest finite number, which base 2 would make infinite. So scores with one stay in base e.
-    const T to_base_two = bias.data ? T(detail::kLog2E) : 1;
-    block.transpose(space.queries, q, T(bias.data ? scale : scale * detail::kLog2E));
+    const bool has_bias = bias.data || scattered;
+    const T to_base_two = has_bias ? T(detail::kLog2E) : 1;
+    block.transpose(space.queries, q, T(has_bias ? scale : scale * detail::kLog2E));
     T peaks[kQueryBlock], sums[kQueryBlock], factors[kQueryBlock];
     bool started = false;
     for (i64 first = 0; first < keys_seen; first += kKeyBlock) {
       i64 keys = lesser(kKeyBlock, keys_seen - first);
-      if (bias.data && !(keys = start_from_bias(block, first, keys))) continue;
-      block.multiply(space.scores, k, first, keys, space.queries, bias.data != nullptr);
+      if (has_bias) keys = scattered ? gather_bias(block, first, keys) : start_from_bias(block, first, keys);
+      if (!keys) continue;
+      block.multiply(space.scores, k, first, keys, space.queries, has_bias);
       if (segment.causal) block.hide_future(space.scores, first, keys, kLowest<T>);
       for (i64 i = 0; i < lanes; i += kLanes) {
         T* column = space.scores + i;
@@ -118,28 +169,62 @@ void segment_attention(lb_host* host, View<T, 3> out, View<T, 2> logsumexp, View
 }
 
 template <class T>
+void selected_attention(lb_host* host, View<T, 4> out, View<const T, 4> q, View<const T, 4> k,
+                        View<const T, 4> v, View<const T, 4> bias, const i64* query_rows, const i64* key_rows,
+                        i64 batch, i64 queries, i64 keys, f64 scale, bool causal) {
+  const i64 heads = q.size[2];
+  if (batch * heads * q.size[1] == 0 || v.size[3] == 0) return;
+  for (int dim = 0; dim < 4; ++dim) bias.stride[dim] *= bias.size[dim] != 1;
+  const auto rows_of = [&](i64 n) {
+    return Scattered{Places::of(query_rows, q.size[1], n, queries), Places::of(key_rows, k.size[1], n, keys), causal};
+  };
+  i64 blocks = 0;
+  double cost = 0;
+  for (i64 n = 0; n < batch; ++n) {
+    const Scattered rows = rows_of(n);
+    blocks = greater(blocks, ceil_div(rows.queries.count, kQueryBlock));
+    cost += Segment{0, rows.queries.count, 0, rows.keys.count, causal}.cost_by_queries();
+  }
+  const i64 width = greater(q.size[3], v.size[3]), group = heads / k.size[2];
+  const int threads = threads_for(host, heads * cost * (2 + width / 4.));
+  const Workspaces<T> spaces(host, threads, Workspace<T>::size(width));
+  share_tasks(host, threads, batch * heads * blocks, [&](i64 task, int thread) {
+    const i64 n = task / blocks / heads, head = task / blocks % heads, begin = task % blocks * kQueryBlock;
+    const Scattered rows = rows_of(n);
+    if (begin >= rows.queries.count) return;
+    Matrix<T> own_bias{bias.data, bias.stride[2], bias.stride[3]};
+    if (bias.data) own_bias.data += n * bias.stride[0] + head * bias.stride[1];
+    const bool has_gaps = rows.queries.has_gaps() || rows.keys.has_gaps();
+    const bool is_scattered = (has_gaps && (bias.data || causal)) || (causal && rows.queries.first() != rows.keys.first());
+    if (bias.data && !is_scattered) own_bias = own_bias.from(rows.queries.first(), rows.keys.first());
+    const Segment segment{0, rows.queries.count, 0, rows.keys.count, causal && !is_scattered};
+    const i64 of_queries = query_rows ? 0 : n, of_keys = key_rows ? 0 : n;
+    const Forward<T> forward{segment,
+                             {of_batch(out, of_queries), rows.queries.begin, head},
+                             {{}, 0, 0},
+                             {of_batch(q, of_queries), rows.queries.begin, head},
+                             {of_batch(k, of_keys), rows.keys.begin, head / group},
+                             {of_batch(v, of_keys), rows.keys.begin, head / group},
+                             scale,
+                             {spaces[thread], width},
+                             own_bias,
+                             is_scattered ? &rows : nullptr};
+    forward.attend({segment, begin});
+  });
+}
+
+template <class T>
 void dense_attention(lb_host* host, View<T, 4> out, View<const T, 4> q, View<const T, 4> k, View<const T, 4> v,
                      View<const T, 4> bias, f64 scale, bool causal) {
-  const i64 heads = q.size[2], blocks = ceil_div(q.size[1], kQueryBlock), tasks = q.size[0] * heads * blocks;
-  if (tasks == 0 || v.size[3] == 0) return;
-  for (int dim = 0; dim < 4; ++dim) bias.stride[dim] *= bias.size[dim] != 1;
-  const Segment all{0, q.size[1], 0, k.size[1], causal};
-  const i64 width = greater(q.size[3], v.size[3]), group = heads / k.size[2];
-  const int threads = threads_for(host, double(q.size[0]) * heads * all.cost_by_queries() * (2 + width / 4.));
-  const Workspaces<T> spaces(host, threads, Workspace<T>::size(width));
-  share_tasks(host, threads, tasks, [&](i64 task, int thread) {
-    const i64 n = task / blocks / heads, head = task / blocks % heads;
-    const T* own_bias = bias.data ? bias.data + n * bias.stride[0] + head * bias.stride[1] : nullptr;
-    const Forward<T> forward{all, {of_batch(out, n), 0, head}, {{}, 0, 0}, {of_batch(q, n), 0, head},
-                             {of_batch(k, n), 0, head / group}, {of_batch(v, n), 0, head / group}, scale,
-                             {spaces[thread], width}, {own_bias, bias.stride[2], bias.stride[3]}};
-    forward.attend({all, task % blocks * kQueryBlock});
-  });
+  selected_attention(host, out, q, k, v, bias, nullptr, nullptr, q.size[0], q.size[1], k.size[1], scale, causal);
 }
 
 #define LB_INSTANTIATE(T)                                                                                   \
   template void segment_attention(lb_host*, View<T, 3>, View<T, 2>, View<const T, 3>, View<const T, 3>,     \
                                   View<const T, 3>, const i64*, const i64*, i64, f64, bool);                \
+  template void selected_attention(lb_host*, View<T, 4>, View<const T, 4>, View<const T, 4>,                \
+                                   View<const T, 4>, View<const T, 4>, const i64*, const i64*, i64, i64, i64, \
+                                   f64, bool);                                                              \
   template void dense_attention(lb_host*, View<T, 4>, View<const T, 4>, View<const T, 4>, View<const T, 4>, \
                                 View<const T, 4>, f64, bool);
 LB_FOR_FLOATS(LB_INSTANTIATE)

@@ -20,4 +20,12 @@ template <class T>
 void dense_attention(lb_host* host, View<T, 4> out, View<const T, 4> q, View<const T, 4> k, View<const T, 4> v,
                      View<const T, 4> bias, f64 scale, bool causal);
 
+// The same among some rows of a batch. `out` and q are [1, rows, heads, width], and `query_rows` has the place
+// of each row in [batch, queries], ascending. So it is for k, v and `key_rows`, or else that is null and they
+// have the whole batch.
+template <class T>
+void selected_attention(lb_host* host, View<T, 4> out, View<const T, 4> q, View<const T, 4> k,
+                        View<const T, 4> v, View<const T, 4> bias, const i64* query_rows, const i64* key_rows,
+                        i64 batch, i64 queries, i64 keys, f64 scale, bool causal);
+
 }  // namespace lb
