@@ -59,10 +59,15 @@ def running_totals(x):
 
 
 # For each pass: a function of a matrix, and a pattern that the final IR has only if that pass has run.
+HALF_WEIGHT = torch.arange(12.0).view(4, 3).bfloat16()
 EFFECTS = {
     "use_int8_kernels": (Quantised(), r"int8_linear"),
     "compute_demanded_rows": (lambda x: F.linear(x, torch.ones(16, 4))[x[:, 0] > 0], r"filter.*matmul"),
     "widen_in_registers": (Narrow(), r"if s0 <= 4.*else.*matmul"),
+    "multiply_in_bfloat16": (
+        lambda x: x.round().bfloat16() @ HALF_WEIGHT,
+        r"bfloat16_matmul",
+    ),
     "grow_in_place": (running_totals, r"extend"),
     "read_grown_buffers": (running_totals, r"\A(?!.*f32\[u\d+, 4\] = map)"),
     # The unused indices would be a second reader of `exp`.
@@ -89,6 +94,7 @@ EFFECTS = {
 ONLY_CPU = {
     "use_int8_kernels",
     "widen_in_registers",
+    "multiply_in_bfloat16",
     "grow_in_place",
     "read_grown_buffers",
     "fold_epilogues",

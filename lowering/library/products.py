@@ -25,6 +25,14 @@ def matmul(
     return [finish(left @ right if bias is None else left @ right + bias, **epilogue or {})]
 
 
+@routine("kernels/products/bfloat16_matmul.h", on_gpu=False)
+def bfloat16_matmul(
+    shapes: Shapes, left: Tensor, right: Tensor, bias: Tensor | None, epilogue: dict[str, Any] | None = None
+) -> list[Tensor]:
+    """`matmul` of bfloat16 operands. The sums, the bias and the result are float32."""
+    return list(matmul(shapes, left.float(), right.float(), bias, False, epilogue))
+
+
 def _spans(offsets: Tensor) -> Iterator[slice]:
     return map(slice, offsets[:-1].tolist(), offsets[1:].tolist())
 

@@ -14,6 +14,7 @@ from latebind.lowering.passes.empty_loops import guard_hoisted_loads
 from latebind.lowering.passes.epilogues import fold_epilogues
 from latebind.lowering.passes.filters import fuse_filters, short_circuit_filters
 from latebind.lowering.passes.growing import grow_in_place, read_grown_buffers
+from latebind.lowering.passes.half_precision import multiply_in_bfloat16
 from latebind.lowering.passes.hoisting import hoist_sizes
 from latebind.lowering.passes.inlining import inline_maps
 from latebind.lowering.passes.layouts import choose_layouts
@@ -84,6 +85,7 @@ def _cpu_steps(target: Target) -> list[Step]:
         Pass(use_int8_kernels),
         *_demand(by_masks=True),
         Pass(widen_in_registers),
+        Pass(multiply_in_bfloat16),
         Pass(grow_in_place),
         *_fusion(mask_scatters=False),
         Pass(read_grown_buffers),

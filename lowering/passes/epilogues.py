@@ -32,7 +32,7 @@ from latebind.lowering.tensor_ir.expr import (
 from latebind.lowering.tensor_ir.values import Value, dense_order, same_strides
 
 # The dimension of each routine's result that is contiguous, and that `scale` and `shift` run along.
-_COLUMNS = {"matmul": 2, "convolution": 1}
+_COLUMNS = {"matmul": 2, "bfloat16_matmul": 2, "convolution": 1}
 
 
 def fold_epilogues(program: ir.Program) -> None:

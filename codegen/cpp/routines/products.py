@@ -23,6 +23,14 @@ def matmul(
 
 
 @prints_call
+def bfloat16_matmul(
+    host: Host, op: ir.Call, left: Value, right: Value, bias: Value | None, epilogue: Any = None
+) -> Any:
+    views = map(host.view, (op.result, left, right))
+    return op.routine, ["host", *views, optional(host, bias), *epilogue_argument(host, epilogue)]
+
+
+@prints_call
 def segment_matmul(
     host: Host, op: ir.Call, rows: Value, matrices: Value, offsets: Value, frozen: bool
 ) -> Any:
