@@ -35,7 +35,7 @@ def load(
     code: CppProgram, constants: Sequence[torch.Tensor], frozen_positions: Sequence[int] = ()
 ) -> Callable[[Sequence[Any]], list[Any]]:
     """A function from the program's arguments to its tensors and numbers. It may pack the frozen ones."""
-    toolchain = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
+    toolchain = Toolchain.for_this_machine(Runtime(*runtime_ext.FOLDERS))
     with ThreadPoolExecutor(1) as pool:
         library = pool.submit(toolchain.shared_library, code.source, needs=code.needs)
         host = _host(toolchain)

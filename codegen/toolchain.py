@@ -10,7 +10,7 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,7 @@ class Runtime:
 
     include: Path
     kernels: Path
+    eigen: Callable[[], Path]  # It is looked for only when a kernel includes it.
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ class Toolchain:
         source = _read(path)
         flags = ["-DLB_NO_FLOAT64"] if "LB_FOR_FLOATS" in source and not with_f64 else []
         headers = [file for file in self.files_for(source, path.parent) if file.suffix != ".cpp"]
+        flags += ["-isystem", str(self.runtime.eigen())] if uses_eigen(headers) else []
         name = f"{path.stem}-{self._key(source, headers, flags)}.o"
         return cache.cached(
             name, lambda built: self._run(*flags, f"-I{self.runtime.include}", "-c", path, "-o", built)
@@ -163,6 +165,10 @@ class Toolchain:
                 f"{self.command[0]} failed on latebind's code:\n{result.stderr[:4000]}",
                 advice="Set CXX to GCC 12, Clang 14 or newer. If that is what ran, please report this.",
             )
+
+
+def uses_eigen(files: Sequence[Path]) -> bool:
+    return any("#include <Eigen/" in _read(path) for path in files)
 
 
 def _includes(source: str) -> tuple[str, ...]:

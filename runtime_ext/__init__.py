@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from latebind.runtime_ext.libraries import eigen_folder
+
 INCLUDE = Path(__file__).parent / "include"
 SOURCES = Path(__file__).parent / "src"
 KERNELS = SOURCES / "kernels"
@@ -11,3 +13,5 @@ C_PACKAGE_HOST = SOURCES / "package" / "c_api.cpp"
 DELEGATE = SOURCES / "executorch" / "backend.cpp"
 DELEGATE_PROJECT = SOURCES / "executorch" / "CMakeLists.txt"
 C_PACKAGE_HEADER = INCLUDE / "latebind" / "package.h"
+# What a toolchain needs to know of the runtime.
+FOLDERS = INCLUDE, KERNELS, eigen_folder

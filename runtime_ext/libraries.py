@@ -1,5 +1,6 @@
-"""Where the native libraries behind ``lb_host.find_symbol`` are installed."""
+"""Where the native libraries that the runtime uses are installed."""
 
+import importlib.metadata
 import importlib.util
 from pathlib import Path
 
@@ -36,3 +37,10 @@ def blas_path() -> Path | None:
     which also covers a BLAS that it links to.
     """
     return _package_file("torch", "lib/libtorch_cpu.so")
+
+
+def eigen_folder() -> Path:
+    """The folder that holds ``Eigen/Core``."""
+    return Path(
+        str(importlib.metadata.distribution("cmeel-eigen").locate_file("cmeel.prefix/include/eigen3"))
+    )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +74,7 @@ def to_executorch(
         files[library] = [code]
         for name, text in model.project(path.stem).items():
             files[sources / name] = [text]
-    _write_together(files)
+    container.write_together(files)
     print(summary.conversion_report(path, manifest), file=sys.stderr)
     return path
 
@@ -101,21 +100,3 @@ def _for_delegate(
         "outputs": outputs,
         "planned_bytes": output_planning.planned_bytes(outputs),
     }
-
-
-def _write_together(files: Mapping[Path, Sequence[bytes | memoryview]]) -> None:
-    """No file is replaced until all are written, and the first is replaced last."""
-    folders = sorted({folder for path in files for folder in path.parents if not folder.is_dir()})
-    try:
-        for folder in folders:
-            folder.mkdir(exist_ok=True)
-        with contextlib.ExitStack() as staged:
-            for path, pieces in files.items():
-                file = staged.enter_context(container.replacing(path))
-                file.writelines(pieces)
-                file.flush()
-    except BaseException:
-        for folder in reversed(folders):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        raise

@@ -13,6 +13,7 @@ from pathlib import Path
 from latebind import runtime_ext
 from latebind._package import machines
 from latebind._package.container import Json
+from latebind._package.project_files import eigen_files
 from latebind.codegen import cache
 from latebind.codegen.cpp import CppProgram, syntax
 
@@ -158,6 +159,7 @@ class Model:
         files = {
             str(path.relative_to(root)): path.read_bytes() for path in sorted({*paths, *self._kernel_files})
         }
+        files |= eigen_files(self._kernel_files)
         files |= {"program.cpp": self._source.encode(), "model.cpp": self._registration().encode()}
         files |= {f"program_{n}.cpp": source.encode() for n, source in enumerate(self._later_sources, 1)}
         name = re.sub(r"[^\w.+-]", "_", stem, flags=re.ASCII)

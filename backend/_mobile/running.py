@@ -23,7 +23,13 @@ from latebind._torch_private.allocation import empty_strided_cpu
 
 _CPU = torch.device("cpu")
 # By `lb_status`.
-_EXCEPTIONS = {2: IndexError, 3: ValueError, 6: ZeroDivisionError, 7: OverflowError}
+_EXCEPTIONS = {
+    2: IndexError,
+    3: ValueError,
+    6: ZeroDivisionError,
+    7: OverflowError,
+    8: torch.linalg.LinAlgError,
+}
 
 
 class _Thread(ctypes.Structure):

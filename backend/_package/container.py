@@ -11,7 +11,7 @@ import secrets
 import stat
 import struct
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -112,14 +112,38 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with partial.open("xb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if not file.closed:
+                finish(file)
         partial.replace(destination)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def finish(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    file.close()
+
+
+def write_together(files: Mapping[Path, Sequence[bytes | memoryview]]) -> None:
+    """No file is replaced until all are written, and the first is replaced last."""
+    folders = sorted({folder for path in files for folder in path.parents if not folder.is_dir()})
+    try:
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+        with contextlib.ExitStack() as staged:
+            for path, pieces in files.items():
+                file = staged.enter_context(replacing(path))
+                file.writelines(pieces)
+                finish(file)
+    except BaseException:
+        for folder in reversed(folders):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class Machine:
 def for_target(target: str) -> Machine:
     if sys.platform != "linux" or platform.machine() not in _ARCHITECTURES:
         raise SetupError("latebind builds packages on Linux for x86_64 and aarch64, but not here.")
-    native = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
+    native = Toolchain.for_this_machine(Runtime(*runtime_ext.FOLDERS))
     if target in ("cpu", platform.machine()):
         return Machine(platform.machine(), native)
     name, *flags = shlex.split(os.environ.get("LATEBIND_AARCH64_CXX", "")) or ["aarch64-linux-gnu-g++"]

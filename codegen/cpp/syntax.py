@@ -20,6 +20,7 @@ _STATUSES = {
     ValueError: "LB_VALUE_ERROR",
     ZeroDivisionError: "LB_ZERO_DIVISION",
     OverflowError: "LB_OVERFLOW_ERROR",
+    torch.linalg.LinAlgError: "LB_LINALG_ERROR",
 }
 _LONGEST_MESSAGE = 900
 _LINE_LENGTH = 108

@@ -17,6 +17,7 @@ from latebind.lowering.tensor_ir.sizes import Size, Symbol
 from latebind.lowering.tensor_ir.values import CPU, Value, dense_strides, same_strides
 from latebind.lowering.torch_private import OpOverload, schema
 
+_WHOLE_CALL = "latebind.eager_call"
 _NUMBER_DTYPES = (
     (bool | torch.SymBool, torch.bool),
     (int | torch.SymInt, torch.int64),
@@ -79,6 +80,8 @@ def build(b: Builder, known: TracedSizes, node: fx.Node, args: Any, kwargs: Any,
     traced = node.meta.get("val")
     results = ir.map_leaves(result, traced)
     target: Any = node.target
+    if operator_name(target).startswith(_WHOLE_CALL):
+        reason = "PyTorch cannot trace it without the value of a size that depends on data"
     b.add(ir.Fallback([*tensors, *symbols], target, args, kwargs, reason, _is_impure(target, tensors)))
     traced_leaves = ir.leaves(traced)
     return ir.map_leaves(lambda value: number(value, next(traced_leaves)), results)
@@ -91,10 +94,19 @@ def _is_impure(target: Any, results: list[Value]) -> bool:
     return schema(target).is_mutable or torch.Tag.nondeterministic_seeded in target.tags
 
 
+def name_of(op: ir.Fallback) -> str:
+    """A call that capture kept whole goes by the name of the user's function."""
+    name = operator_name(op.target)
+    if not name.startswith(_WHOLE_CALL):
+        return name
+    function = op.args[0].partition("#")[0]
+    return f"the gradient of {function}" if "backward" in name else function
+
+
 def listed(program: ir.Program, predicate: str = "") -> list[str]:
     """For an error: each fallback's name, then `predicate`, its reason and its source line."""
     entries = (
-        f"{operator_name(op.target)}{predicate}, because {op.reason}:\n"
+        f"{name_of(op)}{predicate}, because {op.reason}:\n"
         + (op.location.describe() if op.location else "  (no source line)")
         for op in ir.all_ops(program.body)
         if isinstance(op, ir.Fallback)

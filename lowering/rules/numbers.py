@@ -20,7 +20,7 @@ from latebind.lowering.tensor_ir.expr import FALSE, TRUE, Apply, Expr
 from latebind.lowering.tensor_ir.sizes import Size
 from latebind.lowering.tensor_ir.values import Value
 
-_NAMED_ERRORS = (ValueError, IndexError, ZeroDivisionError, OverflowError)
+_NAMED_ERRORS = (ValueError, IndexError, ZeroDivisionError, OverflowError, torch.linalg.LinAlgError)
 _LOWEST, _HIGHEST = -sizes.INT64_LIMIT, sizes.INT64_LIMIT - 1
 # Sizes are only taken to be small, so Python's arithmetic on them is checked this far before its bound.
 _UNCHECKED = sizes.INT64_LIMIT >> 8

@@ -325,7 +325,9 @@ def nan_to_num(b: Builder, x: Value, nan: Any, above: Any, below: Any) -> Value:
 
 
 @lowers("_to_copy prims::convert_element_type")
-def convert(b: Builder, x: Value, *_: Any) -> Value:
+def convert(b: Builder, x: Any, *_: Any) -> Value:
+    if not isinstance(x, Value):  # vmap promotes a Python number this way.
+        return b.full((), b.dtype, x)
     if x.device != b.device:
         raise Unsupported("it moves a tensor between devices")
     return elementwise(b, [x], lambda v: v, b.dtype)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.parametrize("compiler", ["g++", "clang++"])
 def assert_no_warnings(compiler, monkeypatch, *arguments):
     """Compiles with the toolchain's own flags."""
     monkeypatch.setenv("CXX", f"{compiler} -Wall -Wextra")
-    command = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS)).command
+    command = Toolchain.for_this_machine(Runtime(*runtime_ext.FOLDERS)).command
     assert "-w" not in command
     result = subprocess.run(
         [*command, f"-I{runtime_ext.INCLUDE}", *arguments], capture_output=True, text=True

@@ -281,6 +281,22 @@ CREATION = [
     lambda x, count: torch.while_loop(lambda n, v: n > 17, lambda n, v: (n - 1, v + v), (count, x.detach())),
 ]
 
+
+def _positive_definite(cube):
+    return cube @ cube.mT + torch.eye(3)
+
+
+# The signs of singular vectors and eigenvectors are free.
+LINEAR_ALGEBRA = [
+    lambda cube: torch.linalg.lu(cube),
+    lambda cube: torch.linalg.solve(_positive_definite(cube), cube),
+    lambda cube: torch.linalg.cholesky(_positive_definite(cube), upper=True),
+    lambda cube: torch.linalg.solve_triangular(_positive_definite(cube), cube, upper=True),
+    lambda cube: torch.linalg.qr(cube.mT),
+    lambda cube: [x.abs() for x in torch.linalg.eigh(_positive_definite(cube))],
+    lambda cube: [x.abs() for x in torch.linalg.svd(cube, full_matrices=False)],
+]
+
 PRODUCTS = [
     lambda x, matrix, y: (x @ matrix, x.T @ y),
     lambda cube: cube @ cube.mT,

@@ -19,7 +19,7 @@ EXHAUSTIVE = os.environ.get("LATEBIND_TEST_EXHAUSTIVE") == "1"
 # In the other families, a dtype changes little but what a kernel loads and stores.
 SENSITIVE_TO_DTYPE = ("arithmetic", "logic", "reductions", "order")
 # Their gradients are PyTorch's formulas over operators that have rows of their own.
-WITHOUT_BACKWARD_RULES = ("arithmetic", "logic", "order", "creation", "products", "complex")
+WITHOUT_BACKWARD_RULES = ("arithmetic", "logic", "order", "creation", "products", "complex", "linear_algebra")
 # Shared memory, Python's control flow, random numbers and quantised models do not fit in a row.
 TESTED_ELSEWHERE = ("aten::as_strided_scatter", "higher_order::latebind_", "latebind::python_math")
 MODULES_TESTED_ELSEWHERE = (".clocks", ".dropout", ".random_numbers", ".quantised")

@@ -11,13 +11,13 @@ from latebind._package import container
 
 def test_every_operator_without_native_code_is_listed_with_its_line(tmp_path):
     def spectral(x):
-        values = torch.linalg.eigvalsh(x)
+        values = torch.special.bessel_j0(x)
         return values + torch.linalg.matrix_exp(x)
 
     program = latebind.export(spectral, (torch.eye(3),))
     with pytest.raises(latebind.CompileError) as caught:
         latebind.package(program, tmp_path / "model.lbp")
-    for expected in ("test_building.py:", "values = torch.linalg.eigvalsh(x)", "aten.linalg_matrix_exp"):
+    for expected in ("test_building.py:", "values = torch.special.bessel_j0(x)", "aten.linalg_matrix_exp"):
         assert expected in str(caught.value)
     assert not list(tmp_path.iterdir())
 

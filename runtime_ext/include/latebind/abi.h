@@ -23,7 +23,8 @@ typedef enum lb_status {
   LB_OUT_OF_MEMORY = 4,
   LB_HOST_ERROR = 5, /* a callback failed, and the host knows why */
   LB_ZERO_DIVISION = 6,
-  LB_OVERFLOW_ERROR = 7
+  LB_OVERFLOW_ERROR = 7,
+  LB_LINALG_ERROR = 8
 } lb_status;
 
 typedef enum lb_dtype {

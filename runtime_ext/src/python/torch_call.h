@@ -188,6 +188,11 @@ PyObject* exception_for(lb_status status) {
     case LB_VALUE_ERROR: return PyExc_ValueError;
     case LB_ZERO_DIVISION: return PyExc_ZeroDivisionError;
     case LB_OVERFLOW_ERROR: return PyExc_OverflowError;
+    case LB_LINALG_ERROR: {
+      PyObject* const linalg = PyDict_GetItemString(PyImport_GetModuleDict(), "torch.linalg");
+      PyObject* const kind = linalg ? PyDict_GetItemString(PyModule_GetDict(linalg), "LinAlgError") : nullptr;
+      return kind ? kind : PyExc_RuntimeError;
+    }
     default: return PyExc_RuntimeError;
   }
 }

@@ -31,7 +31,7 @@ class Bundle:
         includes = sorted({line for source in self.numbers for line in _INCLUDE.findall(source)})
         parts = [_renamed(source, f"program{number}") for source, number in self.numbers.items()]
         chooser = _CHOOSER.format(", ".join(f"entry_program{number}" for number in self.numbers.values()))
-        toolchain = Toolchain.for_this_machine(Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS))
+        toolchain = Toolchain.for_this_machine(Runtime(*runtime_ext.FOLDERS))
         source = "".join([*includes, *parts, chooser])
         headers = tuple(line.split('"')[1] for line in includes)
         needs = Needs(headers, float64_routines=bool(_ROUTINE_IN_F64.search(source)))

@@ -11,6 +11,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 DTYPES = {"float32": torch.float32, "int64": torch.int64, "bool": torch.bool}
+# Their samples say how to take from the results what does not depend on the vectors' signs.
+_SIGNS_ARE_FREE = ("svd", "linalg.svd", "linalg.eigh")
 
 
 def operators():
@@ -66,7 +68,10 @@ class Sample:
         """The results, the gradients and then the arguments, which the call may have changed."""
         given = dict(zip(self.places, tensors, strict=True))
         first, args, kwargs = self.structure.unflatten(given.get(*pair) for pair in enumerate(self.leaves))
-        results = tree_leaves(function(first, *args, **kwargs))
+        results = function(first, *args, **kwargs)
+        if self.op.name in _SIGNS_ARE_FREE:
+            results = self.given.output_process_fn_grad(results)
+        results = tree_leaves(results)
         results = [x for x in results if isinstance(x, torch.Tensor | bool | int | float | complex)]
         outputs = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
         inputs = [x for x in tensors if x.requires_grad]
