@@ -17,9 +17,10 @@ from latebind._pipeline import CompiledGraph, compile_aten_graph
 from latebind._registration import Backend
 from latebind._torch_private.isolation import compile_isolated
 from latebind.lowering.errors import Location
+from latebind.lowering.frontend import fallbacks
 from latebind.lowering.tensor_ir import ir, sizes
 from latebind.lowering.tensor_ir.expr import TRUE, Reduce, walk
-from latebind.lowering.tensor_ir.printer import operator_name, program_text
+from latebind.lowering.tensor_ir.printer import program_text
 from latebind.lowering.tensor_ir.sizes import Symbol
 
 
@@ -191,7 +192,7 @@ def _counted(count: int, noun: str) -> str:
 def _fallbacks(graph: CompiledGraph) -> Iterator[Item]:
     for op in ir.all_ops(graph.program.body):
         if isinstance(op, ir.Fallback):
-            yield _item(operator_name(op.target), op.reason, op.location)
+            yield _item(fallbacks.name_of(op), op.reason, op.location)
     for name, location in graph.sparse_calls:
         yield _item(name, "it has a sparse tensor", location)
 

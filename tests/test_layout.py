@@ -31,7 +31,12 @@ LAYERS = {
     "lowering/analysis": IR,
     "lowering/frontend": IR,
     "lowering/rules": [*IR, "lowering.frontend"],
-    "lowering/passes": [*IR, "lowering.analysis", "lowering.frontend.builder"],
+    "lowering/passes": [
+        *IR,
+        "lowering.analysis",
+        "lowering.frontend.builder",
+        "lowering.frontend.tensor_operations",
+    ],
     "backend/_torch_private": ["_progress", "lowering"],
     "backend/_tracer": CAPTURE,
     "backend/_control_flow": [*CAPTURE, "_tracer.interface", "_tracer.interruptions"],

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from latebind._capture.amended_decompositions import amended, explicit_promotions
+from latebind._capture.linalg_decompositions import linalg_decompositions
 from latebind._capture.table import Function
 from latebind._torch_private.decompositions import OpOverload, pytorch_decompositions
 from latebind._torch_private.patches.shapes.late_guards import Stage, inside
@@ -29,7 +30,11 @@ _ASSUME_ELEMENTS = ("isin",)
 @functools.cache
 def decomposition_table(native_operators: frozenset[OpOverload]) -> dict[OpOverload, Function]:
     table = pytorch_decompositions(getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split())
-    needed = {op: rule for op, rule in amended(table).items() if op not in native_operators}
+    needed = {
+        op: rule
+        for op, rule in (amended(table) | linalg_decompositions()).items()
+        if op not in native_operators
+    }
     decompositions = {op: _unless_it_asks(op, rule) for op, rule in needed.items()}
     promotions = {op: rule for op, rule in explicit_promotions().items() if op in native_operators}
     return {**decompositions, **promotions}

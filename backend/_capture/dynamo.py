@@ -44,7 +44,7 @@ from latebind._torch_private.patches.dynamo import (
     tensorified_floats,
 )
 from latebind._torch_private.patches.jagged import cached_row_lengths, jagged_tangents, row_length_attributes
-from latebind._torch_private.patches.shapes import layout_guards
+from latebind._torch_private.patches.shapes import checked_factorisations, layout_guards
 from latebind._torch_private.symbols import UndecidedGuard, is_late, require, tree_leaves
 
 # From an ATen graph and the positions of its weights to a function of a list of arguments.
@@ -59,6 +59,7 @@ def install(backend_type: type) -> None:
     cached_row_lengths.install()
     contiguity.install()
     layout_guards.install()
+    checked_factorisations.install()
     breaks_at_guards.install()
     breaks_in_loops.install()
     module_floats.install()
@@ -200,10 +201,13 @@ class _Retrace:
         return call
 
     def _follow_backward(self, node: Node, args: Any, kwargs: Any, results: list[Any]) -> None:
-        steps = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn is not None]
-        if not steps:
-            return
         operands = tree_leaves((args, kwargs))
+        steps = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn is not None]
+        # A call that only takes one of several results adds no step of its own.
+        if not steps or (
+            args and isinstance(args[0], tuple | list) and any(results[0] is x for x in args[0])
+        ):
+            return
         makes_new_tensors = all(isinstance(x, Tensor) and all(x is not y for y in operands) for x in results)
         can_defer = makes_new_tensors and late([*operands, *results]) and is_repeatable(args, kwargs)
 

@@ -19,7 +19,14 @@ from latebind._capture.operators import eager_call
 from latebind._capture.table import Function
 from latebind._capture.whole_call import device_of, is_repeatable, take_apart
 from latebind._torch_private.probing import outside_tracing, was_written
-from latebind._torch_private.symbols import Size, new_size, sample, tree_flatten, tree_leaves
+from latebind._torch_private.symbols import (
+    Size,
+    new_size,
+    sample,
+    tree_flatten,
+    tree_leaves,
+)
+from latebind._torch_private.tensor_kinds import open_transforms
 
 Choice = Callable[[str, bool], int | None]
 
@@ -53,7 +60,7 @@ def _operand_sizes(tensors: Sequence[Tensor], sizes: Sequence[Size]) -> list[Siz
 
 def call_whole(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The call's results, or NotImplemented unless it is a pure function with results of one fixed rank."""
-    if not is_repeatable(args, kwargs):
+    if open_transforms() or not is_repeatable(args, kwargs):
         return NotImplemented
     run, tensors, sizes = take_apart(function, args, kwargs)
     trials = _run_trials(run, tensors, sizes)

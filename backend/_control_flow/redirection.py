@@ -34,11 +34,8 @@ def _forwarding_code(function: types.FunctionType, replacement: Function) -> typ
     def destination(*args: Any, **kwargs: Any) -> Any:
         if active.get(None) is None or _running.get() is replacement:
             return original(*args, **kwargs)
-        token = _running.set(replacement)
-        try:
+        with original_of(replacement):
             return replacement(*args, **kwargs)
-        finally:
-            _running.reset(token)
 
     code = _forwarder.__code__
     constants = tuple(destination if constant == "destination" else constant for constant in code.co_consts)
@@ -46,13 +43,18 @@ def _forwarding_code(function: types.FunctionType, replacement: Function) -> typ
 
 
 @contextlib.contextmanager
-def reentrant() -> Iterator[None]:
-    """For a replacement that calls back into the traced program."""
-    token = _running.set(None)
+def original_of(replacement: Function | None) -> Iterator[None]:
+    """Inside, the function that this replaces is itself again."""
+    token = _running.set(replacement)
     try:
         yield
     finally:
         _running.reset(token)
+
+
+def reentrant() -> contextlib.AbstractContextManager[None]:
+    """For a replacement that calls back into the traced program."""
+    return original_of(None)
 
 
 def _loaded(dotted_name: str) -> Any:

@@ -17,7 +17,7 @@ from latebind._control_flow.conversion import Conversions
 from latebind._control_flow.objects import watching
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
 from latebind._control_flow.redirection import redirected
-from latebind._control_flow.runtime import structured_operators
+from latebind._control_flow.runtime import flex_attention, scans, structured_operators, transforms
 from latebind._export.guard_resolver import GuardResolver
 from latebind._torch_private.patches.shapes.size_listener import listening
 from latebind._tracer import interruptions
@@ -62,6 +62,9 @@ def until_complete(
 def _converted(conversions: Conversions) -> Iterator[None]:
     replacements = {
         **REPLACEMENTS,
+        **transforms.REPLACEMENTS,
+        **scans.REPLACEMENTS,
+        **flex_attention.REPLACEMENTS,
         torch.cond: structured_operators.cond,
         torch.while_loop: structured_operators.while_loop,
     }

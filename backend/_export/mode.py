@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from latebind._capture.table import forms_of
 from latebind._control_flow.merge.growing_list import GrowingList
 from latebind._control_flow.objects import watching
-from latebind._control_flow.runtime import structured_operators
-from latebind._export import custom_operators
+from latebind._control_flow.runtime import arrays, scans, structured_operators
+from latebind._export import custom_operators, sparse
 from latebind._export.ambient import unpredictable
 from latebind._export.guard_resolver import GuardResolver
 from latebind._torch_private import builtins, schemas
@@ -22,10 +22,11 @@ from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind._torch_private.jagged import is_jagged
 from latebind._torch_private.region_operator import is_region_operator
 from latebind._torch_private.symbols import UndecidedGuard, require, tree_leaves, tree_map
-from latebind._torch_private.tensor_kinds import wrapper_to_ask
+from latebind._torch_private.tensor_kinds import is_transformed, wrapper_to_ask
 from latebind._tracer.interruptions import Refusal, current_location
 
 Function = Callable[..., Any]
+_REGION_OPERATORS = structured_operators.OPERATORS | scans.OPERATORS
 _CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 _SIZED_METHODS = "expand narrow new_empty new_ones new_zeros repeat reshape roll select tile topk view"
 # Functions whose integers may be given as tensors, by the position of the first such argument.
@@ -92,7 +93,9 @@ class ExportMode(TorchFunctionMode):
         if not (lays_out or func in _RESHAPES or func in _READ_STRIDES):
             return result
         recorder, source = self.recorder, args[0] if args else kwargs["input"]
-        if is_jagged(source) or not (inputs := recorder.strides.deciding(recorder.view_of(source))):
+        if is_jagged(source) or is_transformed(source):
+            return result
+        if not (inputs := recorder.strides.deciding(recorder.view_of(source))):
             return result
         if func in _READ_STRIDES:
             recorder.strides.need(inputs, current_location())
@@ -105,7 +108,7 @@ class ExportMode(TorchFunctionMode):
     def _with_fakes(self, value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(self._with_fakes, value))
-        return self.recorder.fake(value)
+        return self.recorder.fake(arrays.tensor_of(value))
 
     @contextlib.contextmanager
     def _inside_pytorch(self) -> Iterator[None]:
@@ -120,11 +123,11 @@ class ExportMode(TorchFunctionMode):
 
     def _trace_ourselves(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if is_region_operator(func):
-            if func.name() not in structured_operators.OPERATORS:
+            if func.name() not in _REGION_OPERATORS:
                 raise Refusal(
                     f"cannot export the operator `{func.name()}`.", "Write it as a Python loop or branch."
                 )
-            return structured_operators.OPERATORS[func.name()](*args, **kwargs)
+            return _REGION_OPERATORS[func.name()](*args, **kwargs)
         if isinstance(func, schemas.OpOverloadPacket) and not str(func).startswith("aten."):
             for form in forms_of(func):  # which may take numbers that no overload does
                 if (result := form(*args, **kwargs)) is not NotImplemented:
@@ -134,6 +137,12 @@ class ExportMode(TorchFunctionMode):
             return self._call_operator(func, args, kwargs)
         if any(isinstance(x, GrowingList) for x in (*args, *kwargs.values())):
             return _with_growing_list(func, *args, **kwargs)
+        if func in sparse.CONSTRUCTORS:
+            return sparse.CONSTRUCTORS[func](*args, **kwargs)
+        if func is Tensor.numpy:
+            return arrays.Array(args[0].detach().cpu())
+        if func is Tensor.__array__:
+            arrays.needs_data()
         if func is Tensor.tolist:  # It was called on a real tensor, and a fake one has its own.
             return args[0].tolist()
         if func == _SET_DATA:
@@ -150,6 +159,8 @@ class ExportMode(TorchFunctionMode):
 
 
 def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if func is Tensor.__getitem__ and any(map(_is_transformed_integer, tree_leaves(args[1]))):
+        return _at_transformed_integers(*args)
     if func in (Tensor.__getitem__, Tensor.__setitem__):
         args = (args[0], _subscript(args[1]), *args[2:])
     elif func in _TAKE_SIZES:
@@ -169,6 +180,21 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 def _is_integer(value: Any) -> bool:
     is_real = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
     return is_real and value.dim() == 0 and value.dtype not in (torch.bool, torch.uint8)
+
+
+def _is_transformed_integer(value: Any) -> bool:
+    return _is_integer(value) and is_transformed(value)
+
+
+def _at_transformed_integers(x: Tensor, index: Any) -> Tensor:
+    """Under `vmap` such an integer differs between the items, so it has no Python value."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    kept = [slice(None) if _is_transformed_integer(each) else each for each in items]
+    if any(each is None or each is ... or isinstance(each, Tensor | list) for each in kept):
+        return x[index]
+    remaining = (each for each, item in zip(items, kept, strict=True) if isinstance(item, slice))
+    picks = [each if isinstance(each, Tensor) else None for each in remaining]
+    return torch.ops.aten.index.Tensor(x[tuple(kept)], picks)
 
 
 def _as_size(value: Any) -> Any:

@@ -9,3 +9,4 @@ pad_packed_sequence = torch._pad_packed_sequence
 no_torch_function = torch._C.DisableTorchFunction
 tensor = torch._refs.tensor  # takes symbolic numbers
 nested_values = torch._nested_get_values
+cross_entropy_loss = torch._C._nn.cross_entropy_loss

@@ -112,7 +112,12 @@ class FakeEnv:
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), self.mode:
+        with (
+            _disable_current_modes(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableFuncTorch(),
+            self.mode,
+        ):
             yield
 
     def decide(self, condition: Any, facts: Sequence[Any] = ()) -> bool | None:

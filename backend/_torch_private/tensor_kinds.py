@@ -44,6 +44,17 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return is_wrapped or torch._is_functional_tensor(tensor)
 
 
+def open_transforms() -> int:
+    """How many of torch.func's transforms the current code runs inside."""
+    return torch._C._functorch.maybe_current_level() or 0
+
+
+def is_wrapped_after(tensor: torch.Tensor, transforms: int) -> bool:
+    """Whether it is the wrapper of a transform that started inside that many others, or that has ended."""
+    level, unwrapped, ended = torch._C._functorch.maybe_get_level(tensor), -1, -2
+    return level == ended or level > max(transforms, unwrapped)
+
+
 def has_own_operators(tensor: torch.Tensor) -> bool:
     """Whether its class defines `__torch_dispatch__`, and so decides what its elements are."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
@@ -69,6 +80,11 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def is_wrapper_class(kind: type) -> bool:
     """Whether it is a subclass, as of a quantised weight, whose operators work on tensors that it holds."""
     return is_traceable_wrapper_subclass_type(kind) and not issubclass(kind, NestedTensor)
+
+
+def wrapper_like(kind: Any, shape: Iterable[Any], like: torch.Tensor) -> Any:
+    """An instance of such a class, with no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(kind, [*shape], dtype=like.dtype, device=like.device)
 
 
 def wrapper_to_ask(kinds: Iterable[type]) -> Any:

@@ -46,6 +46,7 @@ class Recorder(TorchDispatchMode):
         self.memories = Memories(self.graphs)
         self.strides = Strides()
         self.seeds = Seeds()
+        self._outer_transforms = tensor_kinds.open_transforms()
         self.native = native_operators()
         self._decompositions = decomposition_table(self.native)
         # Both are keyed by identity, and keep their key's tensor alive.
@@ -78,6 +79,8 @@ class Recorder(TorchDispatchMode):
         if not isinstance(tensor, Tensor) or isinstance(tensor, FakeTensor) or is_jagged(tensor):
             return tensor
         if id(tensor) not in self._fakes:
+            if tensor_kinds.is_wrapped_after(tensor, self._outer_transforms):
+                return tensor  # The transform takes it apart before an operator is recorded.
             if is_wrapper_class(type(tensor)):  # Its operators are traced, and meet the tensors inside.
                 return tensor
             with self.fake_env.unrecorded():
@@ -140,6 +143,11 @@ class Recorder(TorchDispatchMode):
     def view_of(self, tensor: Tensor) -> View:
         fake = self.fake(tensor)
         if id(fake) not in self._views:
+            if tensor_kinds.is_transformed(fake):
+                raise Refusal(
+                    "cannot export a branch or a loop on data inside a torch.func transform.",
+                    "Choose with torch.where, or decide before the transform.",
+                )
             if is_wrapper_class(type(fake)):
                 problem = f"cannot export this use of a {type(fake).__name__}, a tensor subclass."
                 raise Refusal(problem, "It can be a weight, but not a result, state or a choice of data.")

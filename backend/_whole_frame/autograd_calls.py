@@ -17,7 +17,7 @@ from torch.autograd import Function
 from latebind._control_flow.redirection import redirected, reentrant
 from latebind._export.ambient.patching import StandIn, methods_replaced, module_namespaces, replace_references
 from latebind._gradients.recording import GradientRecorder, GradientTracer
-from latebind._torch_private.autograd_state import is_operator_formula
+from latebind._torch_private.autograd_state import is_operator_formula, without_saved_tensors_hooks
 from latebind._tracer.interface import active
 
 _CHECKPOINT_OPTIONS = ("context_fn", "debug", "determinism_check", "early_stop", "preserve_rng_state")
@@ -69,5 +69,5 @@ def intercepted(recorder: GradientRecorder, reached: Collection[Any]) -> Iterato
         stack.enter_context(methods_replaced({(Function, "apply"): _ApplyMethod()}))
         stack.enter_context(redirected({torch.utils.checkpoint.checkpoint: checkpoint}))
         # The caller's own hooks, such as those of a checkpoint around it, are for real tensors.
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
+        stack.enter_context(without_saved_tensors_hooks())
         yield

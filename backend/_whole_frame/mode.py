@@ -75,9 +75,13 @@ class FrameMode(ExportMode):
     ) -> Any:
         if func in _REFUSED:
             raise refusal(_REFUSED[func])
-        if func in _SET_REQUIRES_GRAD and self._is_input(args[0]):
+        if (
+            func in _SET_REQUIRES_GRAD
+            and not tensor_kinds.is_transformed(args[0])
+            and self._is_input(args[0])
+        ):
             raise refusal("sets `requires_grad` of a tensor that it did not make")
-        if func is torch.autograd.grad:
+        if func is torch.autograd.grad and not any(map(tensor_kinds.is_transformed, tree_leaves(args[:2]))):
             self._check_inner_gradient(*args[:2], **(kwargs or {}))
         if any(is_jagged(x) and not self._is_traced(x) for x in tree_leaves((args, kwargs))):
             raise refusal("is given a jagged tensor")

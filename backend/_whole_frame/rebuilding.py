@@ -16,7 +16,9 @@ from latebind._control_flow.merge.growing_list import GrowingList
 from latebind._control_flow.objects import holders
 from latebind._control_flow.objects.holders import ATOMS, Attribute, Contents, Slots, contents, refill
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot, holds_traced
+from latebind._control_flow.runtime.arrays import Array
 from latebind._control_flow.values import Missing
+from latebind._export.sparse import Sparse
 from latebind._torch_private.fake_tensors import SYMBOLIC, FakeTensor
 from latebind._torch_private.symbols import tree_leaves
 from latebind._tracer.interruptions import Refusal
@@ -64,6 +66,8 @@ class Rebuilder:
             return lambda scope: torch.Size([size(scope) for size in sizes])
         if issubclass(kind, (*ATOMS, torch.layout, torch.memory_format, types.EllipsisType)):
             return lambda scope: value
+        if kind is Sparse:
+            raise refusal("returns or stores a sparse tensor", Refusal)
         is_older = id(value) in self._snapshot.reached or issubclass(kind, Tensor)
         if is_older and kind is not FakeTensor and not (kind is tuple and holds_traced(value)):
             return self.existing(value)
@@ -91,7 +95,8 @@ class Rebuilder:
         is_ours = kind.__module__.startswith("latebind.")
         is_local = "<locals>" in kind.__qualname__ and id(kind) not in self._snapshot.reached
         if is_ours or is_local or holders.has_native_state(kind) or issubclass(kind, tuple | frozenset):
-            what = "a list whose length depends on data" if is_ours else f"a new {kind.__name__}"
+            ours = "a NumPy array" if kind is Array else "a list whose length depends on data"
+            what = ours if is_ours else f"a new {kind.__name__}"
             raise refusal(f"returns or stores {what}", Refusal)
         return self._object(value)
 

@@ -67,13 +67,15 @@ def test_complex_and_unusual_dtypes_pass_through():
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_an_operator_with_effects_runs_and_raises(grad):
+def test_an_operator_with_effects_runs_and_raises(grad, capfd):
     def inverted(x, keep):
+        torch.ops.aten._print("inverting")
         return torch.linalg.inv(x[keep].T @ x[keep])
 
     calls = [(torch.randn(30, 3), torch.arange(30) < kept) for kept in (20, 0, 30)]
     fast = torch.compile(inverted, backend="latebind", fullgraph=True)
     assert_agrees(fast, inverted, calls, grad, rtol=1e-4, atol=1e-4)
+    assert capfd.readouterr().out.count("inverting") == 2 * len(calls)
 
 
 def test_random_numbers_follow_the_seed():

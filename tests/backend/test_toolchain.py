@@ -16,7 +16,7 @@ from latebind.codegen import toolchain
 from latebind.codegen.cpp import source_file
 from support import assert_agrees
 
-RUNTIME = toolchain.Runtime(runtime_ext.INCLUDE, runtime_ext.KERNELS)
+RUNTIME = toolchain.Runtime(*runtime_ext.FOLDERS)
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
 
 

@@ -23,6 +23,7 @@ NEEDED_BY = {
     ),
     "breaks_in_loops": "capture/test_control_flow.py::test_the_code_before_a_loop_with_a_break_is_compiled",
     "cached_row_lengths": "capture/test_jagged.py::test_padding_by_cached_lengths_has_a_gradient",
+    "checked_factorisations": "families/test_linalg.py::test_a_singular_matrix_raises_eagers_error",
     "contiguity": "capture/test_late_sizes.py::test_factories_and_layout_questions",
     "fake_dispatch": "capture/test_late_sizes.py::test_a_lookup_in_a_constant_is_not_a_constant",
     "frames": "capture/test_registration.py::test_late_sizes_stay_in_the_graph_without_flags",

@@ -51,7 +51,7 @@ def caught_exception(x):
 
 
 def leaves_pytorch(x):
-    return torch.from_numpy(x.numpy())  # here
+    return torch.frombuffer(x.numpy(), dtype=x.dtype)  # here
 
 
 def rank_from_a_dynamic_size(x):

@@ -16,6 +16,7 @@ from torch import Tensor
 from latebind._capture.table import Function, form, function_variants, shape_rule
 from latebind._torch_private.patches.shapes.size_listener import note_broadcast
 from latebind._torch_private.symbols import Size, is_late, is_max_times_min_of, known, require
+from latebind._torch_private.tensor_kinds import open_transforms
 
 aten = torch.ops.aten
 
@@ -78,7 +79,10 @@ def stretch(x: Tensor, shape: Sequence[Size]) -> Tensor:
     for dim in _doubtful_dims(x, shape):
         size = x.shape[dim]
         require((size == shape[dim]) | (size == 1), "sizes that are broadcast must be equal or 1")
-        x = _Stretch.apply(x, dim, shape[dim])
+        if open_transforms():  # They take no such autograd.Function.
+            x = x.index_select(dim, torch.arange(shape[dim], device=x.device) * _step(size))
+        else:
+            x = _Stretch.apply(x, dim, shape[dim])
     return x
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latebind._capture.table import dense, form, shape_rule
+from latebind._torch_private import builtins
 from latebind._torch_private.symbols import new_size, require
 
 
@@ -18,6 +19,21 @@ def cross_entropy(input: Tensor, *_: Any, label_smoothing: float = 0.0, **__: An
     if label_smoothing and input.dim():
         require(input.shape[min(input.dim() - 1, 1)] > 0, "there are no classes to smooth over", IndexError)
     return NotImplemented
+
+
+@form(builtins.cross_entropy_loss)
+def cross_entropy_of_probabilities(
+    input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, smoothing: float
+) -> Any:
+    """PyTorch's asks for the number of elements."""
+    if not (target.is_floating_point() and target.dim() == input.dim() > 1 and ignore_index < 0):
+        return NotImplemented
+    for size, other in zip(input.shape, target.shape, strict=True):
+        torch._check(size == other, lambda: "the input and the probabilities must have one shape")
+    target = target * (1 - smoothing) + smoothing / input.shape[1] if smoothing else target
+    terms = (input.log_softmax(1) * target).movedim(1, -1)
+    losses = -(terms if weight is None else terms * weight).sum(-1)
+    return (losses.clone, losses.mean, losses.sum)[reduction]()
 
 
 @form(torch.ctc_loss, when=dense)

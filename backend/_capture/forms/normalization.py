@@ -12,6 +12,7 @@ from torch import Tensor
 from latebind._capture.precision import widened
 from latebind._capture.table import form
 from latebind._torch_private.symbols import Size, require
+from latebind._torch_private.tensor_kinds import open_transforms
 
 
 def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Size]:
@@ -108,3 +109,28 @@ def group_norm(
     mean, variance, _ = _moments(x, [*range(2, x.dim())])
     normalized = ((x - mean) * (variance + eps).rsqrt()).reshape(input.shape)
     return _affine(normalized, weight, bias).to(input.dtype)
+
+
+def _inside_transform(_: list[Any]) -> bool:
+    """A transform may differentiate a gradient again, and PyTorch's takes the saved moments for constants."""
+    return open_transforms() > 0
+
+
+@form(F.layer_norm, when=_inside_transform)
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    x = widened(input)
+    mean, variance, _ = _moments(x, [*range(-len(normalized_shape), 0)])
+    x = (x - mean) * (variance + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return (x if bias is None else x + bias).to(input.dtype)
+
+
+form(F.batch_norm, when=_inside_transform)(batch_norm)
+form(F.group_norm, when=_inside_transform)(group_norm)
+form(F.instance_norm, when=_inside_transform)(instance_norm)

@@ -161,6 +161,11 @@ def new_tensor(input: Tensor, data: Any, *, dtype: torch.dtype | None = None, de
 def pad(input: Tensor, pad: Sequence[Size], mode: str = "constant", value: float | None = None) -> Any:
     """Every mode but "constant" gathers, by a rule for the positions beyond the edges."""
     dims = len(pad) // 2
+    if (
+        mode == "constant" and value is not None and is_late(value)
+    ):  # PyTorch would make a Python float of it.
+        is_inside = builtins.pad(torch.ones_like(input, dtype=torch.bool), pad)
+        return builtins.pad(input, pad).masked_fill(~is_inside, value)
     if mode not in ("circular", "reflect", "replicate") or value or input.dim() - dims not in (1, 2):
         return NotImplemented
     for dim, before, after in zip(range(-1, -dims - 1, -1), pad[::2], pad[1::2], strict=True):

@@ -145,6 +145,17 @@ def _branch(
     return result.cell_contents, None
 
 
+def rehearse(function: FunctionState, block: Block) -> tuple[Any, bool]:
+    """Traces the block and undoes it. Returns its result, and whether it changed an object or a tensor."""
+    results: list[Any] = []
+    with watching.paused():
+        state = State(active.get(), function.cells(), function.roots(), function.variables)
+        _, outcome = _trace(state, function, sympy.true, lambda: results.append(block()))
+    if isinstance(outcome, Exception):
+        raise outcome
+    return results[0], bool(outcome.objects or outcome.memory)
+
+
 def _keep_result(block: Block, result: Cell) -> None:
     result.cell_contents = block()
 

@@ -15,13 +15,21 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from latebind._control_flow.objects import messages
 from latebind._control_flow.objects.aliases import Aliases
 from latebind._control_flow.objects.object_snapshot import ObjectSnapshot
 from latebind._control_flow.objects.type_tests import TypeTests
 from latebind._control_flow.source import usage
 from latebind._control_flow.source.usage import Function, Owner, can_convert
-from latebind._tracer.interruptions import Interruption, NeedsConversion, Refusal
+from latebind._tracer.interruptions import (
+    Interruption,
+    NeedsConversion,
+    Refusal,
+    asking_frame,
+    is_program_file,
+)
 
 _SPECIAL = frozenset({"<module>", "__enter__", "__exit__", "__repr__", "__format__"})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -92,6 +100,7 @@ class Watcher(_Hook):
         self.keeps_apart = keeps_apart  # whether values that a branch cannot join become an `Either`
         self.whole_call = snapshot
         self.aliases, self._type_tests = Aliases(), TypeTests()
+        self.has_arrays = False  # whether a traced tensor has gone to NumPy
         self.managers: list[Any] = []  # the context managers that the program is inside
         self.caches: list[tuple[Any, Refusal]] = []  # those written under a decision on data
 
@@ -105,6 +114,14 @@ class Watcher(_Hook):
             super()._on_event(frame, event, argument)
         elif event == "c_call" and argument is isinstance:
             self._type_tests.on_isinstance(frame)
+        elif event == "c_call" and argument is torch.from_numpy:
+            if (
+                self.has_arrays
+                and is_program_file(frame.f_code.co_filename)
+                and (caller := asking_frame())
+                and can_convert(caller)
+            ):
+                raise NeedsConversion(caller)
         elif event == "c_call" and (natives := self.snapshots[-1].natives):
             native = natives.get(id(getattr(argument, "__self__", None)))
             is_programs = native is not None and usage.owner_of(frame.f_globals) is not Owner.SYSTEM

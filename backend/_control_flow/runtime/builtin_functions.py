@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from latebind._control_flow.merge.branching import assume
 from latebind._control_flow.merge.growing_list import GrowingList
 from latebind._control_flow.objects import messages
 from latebind._control_flow.objects.holders import read_cell
-from latebind._control_flow.runtime import formatting, lookups, math_functions, sequences
+from latebind._control_flow.runtime import arrays, formatting, lookups, math_functions, sequences
 from latebind._control_flow.runtime.call_frame import Frame, Generated, as_it_is, resolved
 from latebind._control_flow.runtime.sequences import (
     Counted,
@@ -39,6 +40,7 @@ _STANDS_FOR: dict[Any, type] = {
     FakeTensor: Tensor,
     GrowingList: list,
     formatting.StringFromData: str,
+    arrays.Array: np.ndarray,
 }
 
 
@@ -69,6 +71,8 @@ def _math_function(name: str) -> Function:
 def _isinstance(value: Any, kinds: Any) -> bool:
     if type(value) is formatting.StringFromData:
         value = ""
+    if type(value) is arrays.Array:
+        value = np.empty(0)
     return isinstance(value, kinds) or isinstance(_PLAIN_TYPES.get(type(value), value), kinds)
 
 
@@ -298,4 +302,4 @@ def callee(frame: Frame, function: Any) -> Any:
         return lambda tensors, *args, **kwargs: function(
             _all_items(frame, tensors) if isinstance(tensors, Counted) else tensors, *args, **kwargs
         )
-    return _BY_IDENTITY.get(id(function), function)
+    return _BY_IDENTITY.get(id(function)) or arrays.substitute_for(function) or function

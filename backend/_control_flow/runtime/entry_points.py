@@ -4,7 +4,7 @@ from latebind._control_flow.merge.growing_list import as_index, repeated
 from latebind._control_flow.runtime.builtin_functions import callee, list_, tuple_
 from latebind._control_flow.runtime.call_frame import Frame
 from latebind._control_flow.runtime.callers import accepting
-from latebind._control_flow.runtime.formatting import concatenated, formatted, modulo
+from latebind._control_flow.runtime.formatting import concatenated, formatted, message, modulo
 from latebind._control_flow.runtime.lookups import subscripted
 from latebind._control_flow.runtime.sequences import may_have_items
 from latebind._control_flow.runtime.variables import (
@@ -37,6 +37,7 @@ __all__ = [
     "lacks",
     "list_",
     "may_have_items",
+    "message",
     "modulo",
     "ne",
     "negation",

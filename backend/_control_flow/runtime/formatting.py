@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import string
 import sys
-from collections.abc import Iterable, Sequence
+import types
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ from latebind._control_flow.source import usage
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind._torch_private.symbols import tree_leaves
 from latebind._tracer.interface import active
+from latebind._tracer.interruptions import Refusal
 from latebind.lowering.tensor_ir import dtypes
 
 _PERCENT_FIELD = re.compile(r"(%[%dis])")
@@ -40,17 +42,17 @@ class StringFromData:
         return concatenated([other, self]) if isinstance(other, str) else NotImplemented
 
     def __str__(self) -> str:
-        return self._text if messages.is_only_shown() or _is_asked_by_us() else messages.convert_or_refuse()
+        return self._text if messages.is_only_shown() or is_asked_by_us() else messages.convert_or_refuse()
 
     def __format__(self, spec: str) -> str:
-        return format(self._text if _is_asked_by_us() else self.__str__(), spec)
+        return format(self._text if is_asked_by_us() else self.__str__(), spec)
 
     __repr__ = __str__
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that the program's `isinstance(text, str)` holds."""
-        return StringFromData if _is_asked_by_us() else str
+        return StringFromData if is_asked_by_us() else str
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") or not hasattr(str, name):
@@ -64,7 +66,7 @@ class StringFromData:
     __eq__ = __ge__ = __gt__ = __le__ = __lt__ = __mod__ = __mul__ = __ne__ = __rmul__ = _use
 
 
-def _is_asked_by_us() -> bool:
+def is_asked_by_us() -> bool:
     frame: Any = sys._getframe(2)
     while frame.f_globals is globals():
         frame = frame.f_back
@@ -93,7 +95,8 @@ def formatted(value: Any, conversion: str | None = None, spec: Any = "") -> Any:
     if active.get(None) is not None and isinstance(value, Tensor) and not (value.dim() or conversion):
         value = value.item()
     if not (_is_from_data(value) or type(spec) is StringFromData):
-        return format(string.Formatter().convert_field(value, conversion), spec)
+        text = _own_text(value, conversion)
+        return text if type(text) is StringFromData and not spec else format(text, spec)
     if type(spec) is str and type(value) is StringFromData and not spec and conversion in (None, "s"):
         return value
     is_plain = isinstance(value, torch.SymInt) and type(spec) is str and spec in ("", "d")
@@ -101,6 +104,29 @@ def formatted(value: Any, conversion: str | None = None, spec: Any = "") -> Any:
         return StringFromData(
             [value if is_plain else None], "<tensor>" if isinstance(value, Tensor) else str(value)
         )
+
+
+def _own_text(value: Any, conversion: str | None) -> Any:
+    """The value after the conversion. A converted `__repr__` may give a string that Python would reject."""
+    kind: Any = type(value)
+    uses_str = conversion == "s" or (conversion is None and kind.__format__ is object.__format__)
+    method = kind.__repr__ if conversion == "r" or kind.__str__ is object.__str__ else kind.__str__
+    if (uses_str or conversion == "r") and isinstance(method, types.FunctionType):
+        return method(value)
+    return string.Formatter().convert_field(value, conversion)
+
+
+def message(make: Callable[[], Any], source: str) -> Any:
+    """The text of an exception that is being raised. If it cannot be traced, its source code stands in."""
+    if active.get(None) is None:
+        return make()
+    try:
+        return make()
+    except Refusal as refusal:
+        refusal.dismiss()
+    except Exception:
+        pass
+    return StringFromData([None], source)
 
 
 def concatenated(pieces: Sequence[Any]) -> Any:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from latebind._control_flow.merge.branching import assume
 from latebind._control_flow.objects import messages
+from latebind._control_flow.runtime.arrays import Table
 from latebind._control_flow.runtime.call_frame import Frame
 from latebind._control_flow.runtime.formatting import StringFromData, matching_names
 from latebind._control_flow.runtime.sequences import as_number
@@ -24,7 +26,7 @@ def subscripted(frame: Frame, container: Any) -> Any:
         return _Listed(frame, container)
     if type(container) is dict or isinstance(container, torch.nn.ModuleDict | torch.nn.ParameterDict):
         return _Keyed(frame, container)
-    return container
+    return Table(container) if type(container) is np.ndarray else container
 
 
 class _Listed:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latebind._control_flow.merge.growing_list import GrowingList
 from latebind._control_flow.objects import iterators
+from latebind._control_flow.runtime.arrays import Array
 from latebind._control_flow.runtime.variables import is_traced
 from latebind._torch_private.symbols import Size, is_late, known, read_size, require
 
@@ -81,7 +82,7 @@ def as_counted(items: Any) -> Counted | None:
         return items.rest()
     if isinstance(items, GrowingList):
         return Counted(items.size(), items.__getitem__)
-    if isinstance(items, Tensor) and is_traced(items) and items.dim():
+    if isinstance(items, Tensor | Array) and is_traced(items) and items.ndim:
         return Counted(items.shape[0], items.__getitem__)
     if isinstance(items, range):
         return Counted(len(items), lambda n: items.start + n * items.step)
@@ -99,7 +100,7 @@ def may_have_items(items: Any) -> Any:
 
 
 def as_integer(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) and is_traced(value) else value
+    return value.item() if isinstance(value, Tensor | Array) and is_traced(value) else value
 
 
 def as_number(value: Any) -> Any:

@@ -44,7 +44,12 @@ def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[An
     return read(result, "the result of torch.cond")
 
 
-def _repeat(condition: Any, step: Function, carried: Sequence[Any], roots: Sequence[Any]) -> tuple[Any, ...]:
+def rehearse(block: Function, roots: Sequence[Any]) -> tuple[Any, bool]:
+    with reentrant():
+        return branching.rehearse(_Closure(roots), block)
+
+
+def repeat(condition: Any, step: Function, carried: Sequence[Any], roots: Sequence[Any]) -> tuple[Any, ...]:
     """`step(carried)` gives the next values and whether to go on."""
     state = types.CellType(tuple(carried))
 
@@ -65,7 +70,7 @@ def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Any, fixed:
         values = values if isinstance(values, tuple | list) else (values,)
         return values, cond_fn(*values, *fixed)
 
-    return _repeat(cond_fn(*carried_inputs, *fixed), step, carried_inputs, [cond_fn, body_fn])
+    return repeat(cond_fn(*carried_inputs, *fixed), step, carried_inputs, [cond_fn, body_fn])
 
 
 def _our_branch(condition: Any, then: Function, otherwise: Function, *operands: Any) -> Any:
@@ -77,22 +82,7 @@ def _our_loop(condition: Any, body: Function, count: int, *operands: Any) -> Any
         *values, again = body(*carried, *operands[count:])
         return values, again
 
-    return _repeat(condition, step, operands[:count], [])
-
-
-def _map(body: Function, mapped: Sequence[torch.Tensor], fixed: Sequence[Any]) -> Any:
-    def results_for(index: Any) -> Any:
-        return body(*(x[index] for x in mapped), *fixed)
-
-    def step(carried: Sequence[Any]) -> tuple[Any, Any]:
-        index, *outputs = carried
-        for output, row in zip(outputs, results_for(index), strict=True):
-            output.select(0, index).copy_(row)
-        return (index + 1, *outputs), index + 1 < count
-
-    count = mapped[0].shape[0]
-    outputs = [row.expand(count, *row.shape).clone() for row in results_for(0)]
-    return _repeat(count > 1, step, (1, *outputs), [])[1:]
+    return repeat(condition, step, operands[:count], [])
 
 
 def _with_autocast(device: str, dtype: Any, enabled: bool, cache: Any, body: Function, *args: Any) -> Any:
@@ -105,7 +95,6 @@ OPERATORS: dict[str, Function] = {
     "cond": cond,
     "latebind_branch": _our_branch,
     "latebind_loop": _our_loop,
-    "map_impl": _map,
     "while_loop": while_loop,
     "wrap_with_autocast": _with_autocast,
     "wrap_with_set_grad_enabled": lambda _, body, *args: body(*args),

@@ -13,6 +13,7 @@ from latebind._control_flow.merge.branching import assume, decide
 from latebind._control_flow.merge.growing_list import GrowingList
 from latebind._control_flow.merge.joining import Fork
 from latebind._control_flow.objects import watching
+from latebind._control_flow.runtime.arrays import Array, tensor_of
 from latebind._control_flow.values import Conflict, Either, Missing, Partial
 from latebind._torch_private.fake_tensors import SYMBOLIC
 from latebind._tracer.interface import active
@@ -22,12 +23,12 @@ from latebind.lowering.errors import Location
 
 def is_traced(value: Any) -> bool:
     """Whether it is a number or a tensor whose value may be unknown."""
-    return isinstance(value, SYMBOLIC) or (isinstance(value, Tensor) and active.get(None) is not None)
+    return isinstance(value, SYMBOLIC) or (isinstance(value, Tensor | Array) and active.get(None) is not None)
 
 
 def truth(value: Any) -> Any:
     """`bool(value)`, left symbolic where it depends on data."""
-    if isinstance(value, GrowingList):
+    if isinstance(value := tensor_of(value), GrowingList):
         value = value.size()
     elif isinstance(value, Tensor) and is_traced(value):
         value = active.get().test(value if value.dtype == torch.bool else value != 0)

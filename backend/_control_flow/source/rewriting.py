@@ -77,6 +77,17 @@ def _cut_chain(node: Any, numbers: Iterator[int]) -> list[Any]:
     return result
 
 
+def _is_text(node: ast.AST) -> bool:
+    """Whether it builds a string from a literal one."""
+    if isinstance(node, ast.BinOp):
+        operands = [node.left, node.right]
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        operands = [node.func.value]
+    else:
+        return isinstance(node, ast.JoinedStr)
+    return any(_is_text(x) or (isinstance(x, ast.Constant) and isinstance(x.value, str)) for x in operands)
+
+
 class _Function(ast.NodeTransformer):
     def __init__(
         self, node: Any, keeps_apart: bool, outer_names: frozenset[str], deferred: Collection[int]
@@ -238,11 +249,17 @@ class _Function(ast.NodeTransformer):
         return self.visit(self.statements(text, node, TEST=node.test, MESSAGE=message)[0])
 
     def visit_Raise(self, node: ast.Raise) -> Any:
+        arguments = node.exc.args if isinstance(node.exc, ast.Call) else []
+        texts = {n: ast.unparse(x) for n, x in enumerate(arguments) if _is_text(x) and self.can_defer(x)}
         for part in ast.walk(node):
             if isinstance(part, ast.FormattedValue):
                 name = ast.copy_location(ast.Constant(ast.unparse(part.value)), part)
                 part.value = self.expression("RUNTIME.shown(VALUE, NAME)", node, VALUE=part.value, NAME=name)
-        return self.generic_visit(node)
+        self.generic_visit(node)
+        for n, source in texts.items():
+            parts = {"TEXT": arguments[n], "SOURCE": ast.copy_location(ast.Constant(source), node)}
+            arguments[n] = self.expression("RUNTIME.message(lambda: TEXT, SOURCE)", node, **parts)
+        return node
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         if not all(getattr(target, "id", None) in self.readable for target in node.targets):

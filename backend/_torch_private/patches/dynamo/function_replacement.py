@@ -8,8 +8,17 @@ from typing import Any
 
 from torch._dynamo.variables import SkipFunctionVariable, TorchInGraphFunctionVariable, UserFunctionVariable
 
+from latebind._torch_private.patches.dynamo import takeover
 from latebind._torch_private.patches.gate import Hook, intercept
 
+# Dynamo makes operators of these that only Inductor compiles.
+_BECOME_LOOPS = (
+    "torch._higher_order_ops.associative_scan.associative_scan",
+    "torch._higher_order_ops.map.map",
+    "torch._higher_order_ops.scan.scan",
+    "torch.nn.attention.flex_attention.create_block_mask",
+    "torch.nn.attention.flex_attention.flex_attention",
+)
 _running: ContextVar[object] = ContextVar("latebind_replacement", default=None)
 
 
@@ -22,6 +31,8 @@ def install(replacements: Mapping[Callable[..., Any] | str, Callable[..., Any]])
         replacement: Any = next((ours for theirs, ours in replacements.items() if theirs is function), None)
         if is_python and replacement is None:
             replacement = replacements.get(f"{function.__module__}.{function.__qualname__}")
+        if is_python and f"{function.__module__}.{function.__qualname__}" in _BECOME_LOOPS:
+            takeover.request(translator)
         if replacement is None or replacement is _running.get():
             return original(callee, translator, args, kwargs)
         bound = callee.self_args() if is_python else []

@@ -40,7 +40,8 @@ from latebind._torch_private.symbols import UndecidedGuard
 
 # Dynamo has no class for these errors. The later ones are calls that need a tensor's value as a number.
 _ABOUT_DATA = re.compile(
-    r"data.dependent|depends on data|Tensor\.tolist|DelayGraphBreakVariable|SymInt|SymNodeVariable",
+    r"data.dependent|depends on data|Tensor\.tolist|DelayGraphBreakVariable|SymInt|SymNodeVariable"
+    r"|sparse",
     re.IGNORECASE,
 )
 
@@ -126,6 +127,13 @@ def _consider(translator: Any, error: BaseException | None) -> None:
     else:
         return
     _restart(translator)
+
+
+def request(translator: Any) -> None:
+    """For a call that only our tracer compiles well. It returns if that has had its turn."""
+    if (offer := _offer.get()) and offer.is_open:
+        offer.cause = Cause.DATA
+        _restart(translator)
 
 
 def _restart(translator: Any) -> NoReturn:

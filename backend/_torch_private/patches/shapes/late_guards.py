@@ -27,8 +27,21 @@ from latebind._torch_private.symbols import is_late, require, substitute
 _ORDINARY_SIZE = 5040
 # These gradient formulas ask only to skip work or choose a layout. Their general path serves every size.
 _FORMULAS_WITH_SHORTCUTS = frozenset(
-    f"{name}Backward" for name in ("Addmm", "Cummax", "Cummin", "Cumsum", "Embedding", "Logcumsumexp", "Mm")
+    f"{name}Backward"
+    for name in (
+        "Addmm",
+        "Cummax",
+        "Cummin",
+        "Cumsum",
+        "Embedding",
+        "LinalgDet",
+        "LinalgPinv",
+        "Logcumsumexp",
+        "Mm",
+    )
 )
+# This one compares rows with columns only to choose the cheaper order for its products.
+_FORMULA_WITH_TWO_ORDERS = "LinalgPinvBackward"
 
 
 class Stage(enum.Enum):
@@ -42,6 +55,26 @@ class Stage(enum.Enum):
 _stage: ContextVar[Stage] = ContextVar("latebind_stage", default=Stage.PROGRAM)
 _outer_symbols: ContextVar[frozenset[Any] | None] = ContextVar("latebind_outer_symbols", default=None)
 _guard_on: ContextVar[Callable[[Any], bool] | None] = ContextVar("latebind_guard_on", default=None)
+_is_asking_nothing: ContextVar[bool] = ContextVar("latebind_is_asking_nothing", default=False)
+
+
+class GuardAsked(RuntimeError):
+    """Under `asking_nothing`."""
+
+
+@contextlib.contextmanager
+def asking_nothing() -> Iterator[None]:
+    """For a trial, in which no guard may fix a size or have a function converted."""
+    token = _is_asking_nothing.set(True)
+    try:
+        yield
+    finally:
+        _is_asking_nothing.reset(token)
+
+
+def before_asking() -> None:
+    if _is_asking_nothing.get():
+        raise GuardAsked
 
 
 @contextlib.contextmanager
@@ -89,7 +122,13 @@ def install() -> None:
 def harmless_value(shape_env: ShapeEnv, guard: Any) -> Any:
     """The value of a guard at an ordinary size, where any value would serve. None elsewhere."""
     if _stage.get() is not Stage.SHAPE_FUNCTION:
-        return _general_case(guard) if _is_choosing_a_shortcut() else None
+        if (formula := _running_formula()) == _FORMULA_WITH_TWO_ORDERS and isinstance(
+            guard, sympy.Le | sympy.Ge
+        ):
+            return sympy.false
+        return _general_case(guard) if formula in _FORMULAS_WITH_SHORTCUTS else None
+    if isinstance(guard, sympy.Lt) and guard.rhs == 0:  # A size such as `9 - count` is not negative either.
+        return sympy.false
     value = substitute(shape_env, guard, lambda _, is_late: _ORDINARY_SIZE if is_late else None)
     return value if isinstance(value, sympy.logic.boolalg.BooleanAtom) else None
 
@@ -109,9 +148,9 @@ def _general_case(guard: Any) -> Any:
     return None
 
 
-def _is_choosing_a_shortcut() -> bool:
+def _running_formula() -> str | None:
     step = torch._C._current_autograd_node()
-    return step is not None and step.name().rstrip("0123456789") in _FORMULAS_WITH_SHORTCUTS
+    return None if step is None else step.name().rstrip("0123456789")
 
 
 def _expect_true(original: Hook, claim: SymNode, *location: Any) -> bool:

@@ -37,7 +37,7 @@ class Operation(sympy.Function):
         if not (first.is_Number and second.is_Number):
             return None
         result = cls.python(*(int(x) if x.is_Integer else float(x) for x in (first, second)))
-        return sympy.Integer(int(result)) if cls.is_integer else sympy.Float(result)
+        return sympy.Integer(int(result)) if cls.is_integer is True else sympy.Float(result)
 
     @functools.cached_property
     def depth(self) -> int:

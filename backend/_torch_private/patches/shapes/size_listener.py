@@ -98,6 +98,7 @@ def _evaluate(original: Hook, shape_env: ShapeEnv, guard: Any, *args: Any, **kwa
     except UndecidedGuard:
         value, listener = late_guards.harmless_value(shape_env, guard), _listener.get()
         if value is None and listener and late_guards.current_stage() is late_guards.Stage.PROGRAM:
+            late_guards.before_asking()
             value = listener.resolve(shape_env.replace(guard))
         if value is None:
             raise
