@@ -45,7 +45,7 @@ def _rivals_chart(rows: Sequence[Row]) -> Figure:
     bars = axes.barh([row.workload for row in rows], [row.speedup - 1 for row in rows], 0.6, left=1)
     bars.set_label("latebind")
     axes.bar_label(bars, [f"{row.speedup:.1f}x" for row in rows], padding=3)
-    for peer, marker, colour in zip(PEERS_OF[route], "osD", ("C1", "C2", "C7"), strict=True):
+    for peer, marker, colour in zip(PEERS_OF[route], "osD^v", ("C1", "C2", "C7", "C3", "C4"), strict=False):
         ran = [row for row in rows if peer in row.seconds]
         speeds = [row.speedup * row.seconds[route] / row.seconds[peer] for row in ran]
         if ran:
@@ -55,7 +55,7 @@ def _rivals_chart(rows: Sequence[Row]) -> Figure:
     axes.use_sticky_edges = False
     axes.margins(x=0.1)
     _mark_factors(axes.xaxis)
-    figure.legend(loc="outside upper center", ncols=4)
+    figure.legend(loc="outside upper center", ncols=5)
     return figure
 
 

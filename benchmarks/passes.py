@@ -22,13 +22,14 @@ from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed
+from applications import APPLICATIONS
 from rivals import Job
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, Calls, Workload
 
 import latebind
 from latebind import _cpu, _triton
@@ -63,6 +64,24 @@ class Int8Weights(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.weight.T.float()
+
+
+def _embedder(padded: bool) -> Workload:
+    model = APPLICATIONS["sentence_embeddings"]
+
+    def calls() -> Calls:
+        return [(ids, mask if padded else torch.ones_like(mask)) for ids, mask in model.calls()]
+
+    return Workload(model.make_model, calls, has_mask=False)
+
+
+class Bfloat16Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.block = WORKLOADS["token_pruning"].model().block.bfloat16()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.block(x.bfloat16()).float().mean()
 
 
 def unused_indices(x: Tensor) -> Tensor:
@@ -114,7 +133,10 @@ def _small(model: Callable[[], Any], rows: int, *shape: int) -> Workload:
 # For a pass that the workloads give little to do: a program of the kind that it exists for.
 EXAMPLES: dict[str, tuple[str, Workload]] = {
     "int8_linear": ("use_int8_kernels", _small(Int8Linear, 64, 512)),
+    "padded_sentences": ("compute_demanded_rows", _embedder(padded=True)),
+    "unpadded_sentences": ("compute_demanded_rows", _embedder(padded=False)),  # shows what the pass costs
     "int8_weights": ("widen_in_registers", _small(Int8Weights, 2, 2048)),
+    "bfloat16_block": ("multiply_in_bfloat16", _small(Bfloat16Block, 500, 192)),
     "unused_indices": ("remove_dead_code", _small(lambda: unused_indices, 2000, 512)),
     "two_results": ("merge_maps", _small(lambda: two_results, 1_000_000)),
     "positive_sum": ("fuse_filters", _small(lambda: positive_sum, 500_000)),

@@ -30,7 +30,10 @@ class Row:
     @property
     def speedup(self) -> float | None:
         """The fastest peer's time over ours."""
-        peers = [seconds for rival, seconds in self.seconds.items() if rival != self.route]
+        return self.speedup_without()
+
+    def speedup_without(self, *left_out: str) -> float | None:
+        peers = [seconds for rival, seconds in self.seconds.items() if rival not in (self.route, *left_out)]
         return min(peers) / self.seconds[self.route] if peers and self.route in self.seconds else None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.export import Dim
-from workloads import Calls
+from workloads import Calls, Workload
 
 Function = Callable[..., Any]
 
@@ -70,6 +70,29 @@ def onnxruntime(job: Job) -> Function:
     return run
 
 
+def openvino(job: Job) -> Function:
+    import openvino
+
+    path = job.folder / "model.onnx"
+    job.export(torch.onnx.export, f=path)
+    # Unless told otherwise, it computes in bfloat16 where it can.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+
+    def run(*args: torch.Tensor) -> list[torch.Tensor]:
+        results = request.infer([tensor.numpy() for tensor in args], share_inputs=True)
+        return [torch.from_numpy(result) for result in results.to_tuple()]
+
+    return run
+
+
+def ctranslate2(job: Job) -> Function:
+    import ctranslate2
+
+    converter = ctranslate2.converters.TransformersConverter(job.model.checkpoint)
+    return job.model.ctranslate2(ctranslate2, converter.convert(str(job.folder / "model")))
+
+
 def executorch(job: Job) -> Function:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -98,6 +121,10 @@ class Rival:
     build: Callable[[Job], Function]
     keeps_an_arena: bool = False  # so the memory that a call adds says nothing
     stands_in_for: str | None = None  # whose cache it shares, unless that rival fails
+    needs_method: str | None = None  # that is written for each model, and that some lack
+
+    def can_run(self, workload: Workload) -> bool:
+        return self.needs_method is None or hasattr(workload.make_model, self.needs_method)
 
 
 RIVALS = {
@@ -107,12 +134,19 @@ RIVALS = {
     "eager": Rival("Eager", lambda job: job.model),
     "inductor": Rival("Inductor", compiled(fullgraph=True)),
     "inductor_breaks": Rival("Inductor, breaks", compiled(), stands_in_for="inductor"),
+    "rewritten": Rival(
+        "Inductor, rewritten",
+        lambda job: torch.compile(job.model.rewritten, dynamic=True),
+        needs_method="rewritten",
+    ),
     "aoti": Rival("AOTInductor", aoti),
     "onnxruntime": Rival("ONNX Runtime", onnxruntime, keeps_an_arena=True),
+    "openvino": Rival("OpenVINO", openvino, keeps_an_arena=True),
+    "ctranslate2": Rival("CTranslate2", ctranslate2, keeps_an_arena=True, needs_method="ctranslate2"),
     "executorch": Rival("ExecuTorch", executorch, keeps_an_arena=True),
 }
 PEERS_OF = {
-    "compile": ("eager", "inductor", "inductor_breaks"),
-    "package": ("eager", "aoti", "onnxruntime"),
+    "compile": ("eager", "inductor", "inductor_breaks", "rewritten"),
+    "package": ("eager", "aoti", "onnxruntime", "openvino", "ctranslate2"),
     "mobile": ("eager", "executorch", "onnxruntime"),
 }

@@ -9,6 +9,7 @@ selectivity  masks that keep from 0.1% to all of the rows
 size         inputs from a tenth to ten times the size
 training     a forward and backward step
 skew         a jagged batch with one huge row, beside an even one of the same total
+applications pretrained models as packages
 """
 
 from __future__ import annotations
@@ -27,8 +28,9 @@ import timing
 from contender import Contender
 from results import Row
 from rivals import PEERS_OF, RIVALS
-from suites import OVERHEAD, PROGRAMS, SUITES, Point, points_of
+from suites import PROGRAMS, SUITES, Point, points_of
 from timing import Failure, Worker
+from workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,9 @@ class Plan:
     peers: Sequence[str]
     rounds: int
 
-    def lineups(self, point: Point) -> dict[str, list[str]]:
+    def lineups(self, name: str, point: Point) -> dict[str, list[str]]:
         """For each route that takes part: itself, then its peers."""
-        peers = () if point.reference else self.peers
+        peers = [peer for peer in self.peers if RIVALS[peer].can_run(PROGRAMS[name]) and not point.reference]
         routes = (route for route in point.routes if route in self.routes)
         return {route: [route, *(p for p in PEERS_OF[route] if p in peers)] for route in routes}
 
@@ -51,7 +53,7 @@ class Contest:
     def __init__(self, name: str, plan: Plan, cleanup: contextlib.ExitStack) -> None:
         self._name, self._plan, self._cleanup = name, plan, cleanup
         self._points = [point for point in points_of(name) if point.suite in plan.suites]
-        self._is_cold = "first" in plan.suites and name != OVERHEAD
+        self._is_cold = "first" in plan.suites and name in WORKLOADS
         self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         self._workers: dict[str, Worker] = {}
         self._first_seconds: dict[str, float] = {}
@@ -78,7 +80,9 @@ class Contest:
 
     def _start(self, point: Point) -> dict[str, Worker]:
         """The workers of those who take part in a point and can build the workload."""
-        rivals = dict.fromkeys(rival for lineup in self._plan.lineups(point).values() for rival in lineup)
+        rivals = dict.fromkeys(
+            rival for lineup in self._plan.lineups(self._name, point).values() for rival in lineup
+        )
         for rival in rivals:
             if rival not in self._workers and rival not in self._failures:
                 self._build(rival)
@@ -110,7 +114,7 @@ class Contest:
         peaks: Mapping[str, int],
         failures: Mapping[str, str],
     ) -> Iterator[Row]:
-        for route, lineup in self._plan.lineups(point).items():
+        for route, lineup in self._plan.lineups(self._name, point).items():
             columns = [{r: each[r] for r in lineup if r in each} for each in (seconds, peaks, failures)]
             yield Row(point.suite, route, self._name, point.label, *columns)
 

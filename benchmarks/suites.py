@@ -7,14 +7,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from applications import APPLICATIONS
 from rivals import PEERS_OF, Function
 from workloads import SMALLEST, WORKLOADS, Calls, jagged_batch
 
-SUITES = ("first", "inference", "overhead", "selectivity", "size", "training", "skew")
+SUITES = ("first", "inference", "overhead", "selectivity", "size", "training", "skew", "applications")
 OVERHEAD = "positive_sum"
-PROGRAMS = {**WORKLOADS, OVERHEAD: SMALLEST}
+PROGRAMS = {**WORKLOADS, OVERHEAD: SMALLEST, **APPLICATIONS}
 SHARES, SCALES = (0.001, 0.01, 0.1, 0.5, 1.0), (0.1, 1, 10)
-_TRAINED = ("masked_depth_loss", "token_pruning")
+_TRAINED = (
+    "graph_edge_filter",
+    "ignored_label_loss",
+    "length_regulator",
+    "masked_depth_loss",
+    "moe_experts",
+    "token_pruning",
+)
 _SHORT_ROWS = [10] * 5000
 _ROW_LENGTHS = {
     "Even": [20] * 10_000,
@@ -38,6 +46,9 @@ def points_of(name: str) -> Iterator[Point]:
     calls = PROGRAMS[name].calls
     if name == OVERHEAD:
         yield Point("overhead", "", calls)
+        return
+    if name in APPLICATIONS:
+        yield Point("applications", "", calls, ("package",))
         return
     yield Point("inference", "", calls)
     for share in SHARES if PROGRAMS[name].has_mask else ():

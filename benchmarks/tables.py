@@ -18,6 +18,8 @@ def sections(rows: Sequence[Row]) -> dict[str, str]:
         "machine": "; ".join(sorted({row.machine for row in rows})),
         "headline": _headline(rows),
         **{route: _times(select(rows, "inference", route)) for route in PEERS_OF},
+        "applications": _times(select(rows, "applications")),
+        "models": _models(select(rows, "applications")),
         "first": _first_results(select(rows, "first")),
         "memory": _memory(select(rows, "inference")),
         "overhead": _overhead(select(rows, "overhead")),
@@ -62,14 +64,32 @@ def _title(rival: str) -> str:
 
 
 def _headline(rows: Sequence[Row]) -> str:
+    groups = {title: select(rows, "inference", route) for route, title in ROUTE_TITLES.items()}
     body = []
-    for route, title in ROUTE_TITLES.items():
-        chosen = select(rows, "inference", route)
-        if ratios := [row.speedup for row in chosen if row.speedup]:
-            peers = [RIVALS[r].title for r in _rivals(chosen)[1:] if not RIVALS[r].stands_in_for]
-            mean, span = statistics.geometric_mean(ratios), f"{min(ratios):.1f}x to {max(ratios):.1f}x"
-            body.append([title, ", ".join(peers), str(len(ratios)), f"{mean:.1f}x", span])
-    return _table(["Route", "Peers", "Workloads", "Geometric mean", "Range"], body, labels=2)
+    for title, chosen in (groups | {"`torch.compile`, training": select(rows, "training")}).items():
+        chosen = [row for row in chosen if row.speedup]
+        rivals = _rivals(chosen)[1:]
+        peers = ", ".join(RIVALS[r].title for r in rivals if not RIVALS[r].stands_in_for and r != "rewritten")
+        if chosen:
+            as_written = _summary(row.speedup_without("rewritten") for row in chosen)
+            rewritten = _summary(row.speedup for row in chosen) if "rewritten" in rivals else ""
+            body.append([title, peers, str(len(chosen)), as_written, rewritten])
+    return _table(["Route", "Peers", "Workloads", "As written", "Against the best rewrite"], body, labels=2)
+
+
+def _summary(speedups: Iterable[float | None]) -> str:
+    ratios = [each for each in speedups if each]
+    return f"{statistics.geometric_mean(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+
+
+def _models(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        fastest = min((rival for rival in row.seconds if rival != row.route), key=row.seconds.__getitem__)
+        return [f"`{row.workload}`", RIVALS[fastest].title, f"{row.speedup:.1f}x"]
+
+    return _table(
+        ["Model", "Fastest peer", "Speed-up"], (cells(row) for row in rows if row.speedup), labels=2
+    )
 
 
 def _times(rows: Sequence[Row]) -> str:

@@ -2,6 +2,7 @@
 
 `WORKLOADS[name].model()` builds one, and `.calls(scale, keep)` makes arguments of several sizes for it.
 `scale` multiplies the sizes. `keep` sets the share of rows that pass the mask, where there is one.
+A `rewritten` method is the same program as an expert would write it for Inductor.
 """
 
 from __future__ import annotations
@@ -20,9 +21,13 @@ Calls = list[tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Workload:
-    model: Callable[[], nn.Module]
+    make_model: Callable[[], Any]
     calls: Callable[..., Calls]
     has_mask: bool
+
+    def model(self) -> Any:
+        model = self.make_model()
+        return model.eval() if isinstance(model, nn.Module) else model
 
 
 WORKLOADS: dict[str, Workload] = {}
@@ -30,7 +35,7 @@ WORKLOADS: dict[str, Workload] = {}
 
 def workload(model: Callable[[], nn.Module], has_mask: bool = False) -> Callable[[Callable[..., Calls]], Any]:
     def register(calls: Callable[..., Calls]) -> Any:
-        WORKLOADS[calls.__name__] = Workload(lambda: model().eval(), calls, has_mask)
+        WORKLOADS[calls.__name__] = Workload(model, calls, has_mask)
         return calls
 
     return register
@@ -57,6 +62,10 @@ class Postprocess(nn.Module):
         keep = torchvision.ops.nms(corners + label[:, None] * 1024.0, score, 0.5)
         return corners[keep], score[keep], label[keep]
 
+    def rewritten(self, logits: Tensor, deltas: Tensor, anchors: Tensor) -> tuple[Tensor, ...]:
+        likely = torch.nonzero(logits.amax(1).sigmoid() > 0.3)[:, 0]
+        return self(logits[likely], deltas[likely], anchors[likely])
+
 
 @workload(Postprocess)
 def detection_postprocess(scale: float = 1) -> Calls:
@@ -78,11 +87,37 @@ class Propagate(nn.Module):
         messages = (nodes[source] - nodes[target]) * weight[strong, None]
         return torch.zeros_like(nodes).index_add_(0, target, messages).relu()
 
+    def rewritten(self, nodes: Tensor, edges: Tensor, weight: Tensor) -> Tensor:
+        messages = (nodes[edges[0]] - nodes[edges[1]]) * torch.where(weight > 0.6, weight, 0)[:, None]
+        return torch.zeros_like(nodes).index_add_(0, edges[1], messages).relu()
+
 
 @workload(Propagate, has_mask=True)
 def graph_edge_filter(scale: float = 1, keep: float = 0.4) -> Calls:
     sizes = (scaled(scale, *pair) for pair in ((10_000, 200_000), (4_000, 60_000), (7_000, 150_000)))
     return [(torch.randn(n, 32), torch.randint(n, (2, e)), torch.rand(e) + (keep - 0.4)) for n, e in sizes]
+
+
+class MaskedLoss(nn.Module):
+    """A masked language model's loss. Its head runs on every position, and most of them are ignored."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.LayerNorm(128), nn.Linear(128, 4000))
+
+    def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten())
+
+    def rewritten(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(hidden[labels != -100]), labels[labels != -100])
+
+
+@workload(MaskedLoss, has_mask=True)
+def ignored_label_loss(scale: float = 1, keep: float = 0.15) -> Calls:
+    def batch(*shape: int) -> tuple[Tensor, ...]:
+        return torch.randn(*shape, 128), torch.randint(4000, shape).where(torch.rand(shape) < keep, -100)
+
+    return [batch(count, *scaled(scale, 128)) for count in (12, 4, 8)]
 
 
 class Merge(nn.Module):
@@ -117,6 +152,12 @@ class HistoryPool(nn.Module):
         history = F.layer_norm(torch.nested.nested_tensor_from_jagged(values, offsets), (64,))
         return (history.softmax(dim=1) * history).sum(dim=1)
 
+    def rewritten(self, values: Tensor, offsets: Tensor) -> Tensor:
+        owner = torch.repeat_interleave(offsets.diff(), output_size=values.shape[0])
+        history = F.layer_norm(values, (64,))
+        weights, zeros = history.exp(), values.new_zeros(offsets.shape[0] - 1, 64)
+        return zeros.index_add(0, owner, weights * history) / zeros.index_add(0, owner, weights)
+
 
 @workload(HistoryPool)
 def jagged_attention_pool(scale: float = 1) -> Calls:
@@ -139,6 +180,15 @@ class SelfAttention(nn.Module):
             p(tokens).unflatten(-1, (4, 32)).transpose(1, 2) for p in (self.query, self.key, self.value)
         )
         return self.output(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(-2)).values()
+
+    def rewritten(self, values: Tensor, offsets: Tensor) -> Tensor:
+        steps = torch.arange(int(offsets.diff().max()), device=values.device)
+        real, rows = steps < offsets.diff()[:, None], (offsets[:-1, None] + steps).clamp(max=len(values) - 1)
+        q, k, v = (
+            p(values)[rows].unflatten(-1, (4, 32)).transpose(1, 2) for p in (self.query, self.key, self.value)
+        )
+        mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None])
+        return self.output(mixed.transpose(1, 2).flatten(-2)[real])
 
 
 @workload(SelfAttention)
@@ -174,6 +224,11 @@ class DepthLoss(nn.Module):
         valid = (measured > 0.5) & (measured < 8.0)
         error = predicted[valid].log() - measured[valid].log()
         return (error.square().mean() - 0.85 * error.mean().square()).sqrt()
+
+    def rewritten(self, predicted: Tensor, measured: Tensor) -> Tensor:
+        valid = (measured > 0.5) & (measured < 8.0)
+        error, count = torch.where(valid, predicted.log() - measured.log(), 0), valid.sum()
+        return (error.square().sum() / count - 0.85 * (error.sum() / count).square()).sqrt()
 
 
 @workload(DepthLoss, has_mask=True)

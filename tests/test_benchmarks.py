@@ -58,13 +58,16 @@ def test_the_manual_takes_the_latest_figures_and_keeps_the_rest(benchmarks, tmp_
     shutil.copy(ROOT / "README.md", tmp_path)
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     for workload, ours in (("a", 1e-3), ("a", 4e-3), ("b", 1e-3)):
-        seconds = {"compile": ours, "eager": 20e-3, "inductor_breaks": 8e-3}
+        seconds = {"compile": ours, "eager": 20e-3, "inductor_breaks": 8e-3, "rewritten": 6e-3}
         row = results.Row("inference", "compile", workload, seconds=seconds, failures={"inductor": "why"})
         results.append(path, row)
     benchmarks("report").publish(path, tmp_path)
 
     page = (tmp_path / "docs" / "benchmarks.md").read_text()
-    assert "| `a` | 4.00 | 20.0 | fails | 8.00 | 2.00 |" in page
-    assert "| Eager, Inductor | 2 | 4.0x | 2.0x to 8.0x |" in (tmp_path / "README.md").read_text()
+    assert "| `a` | 4.00 | 20.0 | fails | 8.00 | 6.00 | 1.50 |" in page
+    assert (
+        "| Eager, Inductor | 2 | 4.0x (2.0 to 8.0) | 3.0x (1.5 to 6.0) |"
+        in (tmp_path / "README.md").read_text()
+    )
     assert "(charts/compile.svg)" in page
     assert page.endswith((ROOT / "docs" / "benchmarks.md").read_text().partition("## Packages")[2])
