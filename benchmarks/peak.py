@@ -45,11 +45,12 @@ def main() -> None:
     threads, workload = torch.get_num_threads(), WORKLOADS["token_pruning"]
     torch.set_num_threads(1)  # A process whose OpenMP threads have started cannot fork.
     model, calls = workload.model(), workload.calls()
-    rows = sum(int((importance > 0.7).sum()) for _, importance in calls) / len(calls)
+    kept = [(tokens[importance > 0.7],) for tokens, importance in calls]
+    rows = sum(len(tokens) for (tokens,) in kept) / len(kept)
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        block = Job(model.block, [(tokens[importance > 0.7],) for tokens, importance in calls], folder)
+        block = Job(model.block, kept, folder)
         workers = {
             "peak": Worker(lambda: spinning(folder)),
             "block": Worker(lambda: Work(package(block), block.calls)),

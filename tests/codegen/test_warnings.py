@@ -31,12 +31,16 @@ def test_the_runtime(compiler, monkeypatch):
     executorch = installed_executorch() / "include"
     others = [
         sysconfig.get_path("include"),
+        runtime_ext.eigen_folder(),
         executorch,
         executorch / "executorch/runtime/core/portable_type/c10",
     ]
     flags = [f"-I{runtime_ext.SOURCES}", *(f"-isystem{folder}" for folder in others)]
     flags += ["-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_USE_THREADPOOL", '-DPYTHON_ABI="any"']
-    assert_no_warnings(compiler, monkeypatch, "-fsyntax-only", *flags, *runtime_ext.SOURCES.glob("*/*.cpp"))
+    sources = [
+        path for path in runtime_ext.SOURCES.glob("*/*.cpp") if path.parent != runtime_ext.BINDINGS
+    ]  # JNI
+    assert_no_warnings(compiler, monkeypatch, "-fsyntax-only", *flags, *sources)
 
 
 def varied(x, index):

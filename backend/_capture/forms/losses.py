@@ -12,6 +12,8 @@ from latebind._capture.table import dense, form, shape_rule
 from latebind._torch_private import builtins
 from latebind._torch_private.symbols import new_size, require
 
+MEAN, SUM = 1, 2  # as ATen numbers a loss's reductions
+
 
 @form(F.cross_entropy)
 def cross_entropy(input: Tensor, *_: Any, label_smoothing: float = 0.0, **__: Any) -> Any:
@@ -32,8 +34,10 @@ def cross_entropy_of_probabilities(
         torch._check(size == other, lambda: "the input and the probabilities must have one shape")
     target = target * (1 - smoothing) + smoothing / input.shape[1] if smoothing else target
     terms = (input.log_softmax(1) * target).movedim(1, -1)
-    losses = -(terms if weight is None else terms * weight).sum(-1)
-    return (losses.clone, losses.mean, losses.sum)[reduction]()
+    terms = -(terms if weight is None else terms * weight)
+    if reduction == MEAN:  # As in eager, it is NaN without classes too.
+        return terms.mean() * terms.shape[-1]
+    return terms.sum() if reduction == SUM else terms.sum(-1)
 
 
 @form(torch.ctc_loss, when=dense)

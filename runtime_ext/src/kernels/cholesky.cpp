@@ -8,7 +8,7 @@ namespace lb {
 
 template <class T>
 void cholesky(lb_host* host, T* factor, i32* info, const T* a, i64 batch, i64 n) {
-  if (batch * n) memcpy(factor, a, batch * n * n * sizeof(T));
+  if (batch * n != 0) memcpy(factor, a, batch * n * n * sizeof(T));
   const char* const name = sizeof(T) == 4 ? "spotrf_" : "dpotrf_";
   if (const auto potrf = linalg::find_lapack<const char*, int*, T*, int*, int*>(host, name, n, n)) {
     int order = int(n);

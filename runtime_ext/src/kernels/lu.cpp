@@ -9,7 +9,7 @@ namespace lb {
 template <class T>
 void lu_factor(lb_host* host, T* lu, i32* pivots, i32* info, const T* a, i64 batch, i64 rows, i64 columns) {
   const i64 count = lesser(rows, columns), size = rows * columns;
-  if (batch * size) memcpy(lu, a, batch * size * sizeof(T));
+  if (batch && size) memcpy(lu, a, batch * size * sizeof(T));
   const char* const name = sizeof(T) == 4 ? "sgetrf_" : "dgetrf_";
   if (const auto getrf = linalg::find_lapack<int*, int*, T*, int*, int*, int*>(host, name, rows, columns)) {
     int m = int(rows), n = int(columns);
