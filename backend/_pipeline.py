@@ -107,7 +107,9 @@ def plan(
     without: Collection[str] = (),
 ) -> ir.Program:
     """The optimised IR. `observer` sees it as "lowered" and after each pass, less those in `without`."""
-    program = lower_graph(graph, constant_inputs, ("cpu", target.device.type), target.missing_routines)
+    program = lower_graph(
+        graph, constant_inputs, ("cpu", target.device.type), target.missing_routines, target.is_gpu
+    )
     if observer is not None:
         observer("lowered", program)
     optimise(program, target, observer, without)
@@ -131,7 +133,7 @@ def _compile_for_triton(
 
     _triton.check_can_run(device)
     dump = Dump(graph)
-    program = plan(graph, constant_inputs, _triton.target_for(device), dump.stage)
+    program = plan(graph, constant_inputs, _triton.target_for(device, device == CPU), dump.stage)
     if options.fallback == "error":
         _refuse_fallbacks(program)
     code = triton.print_program(program, device)

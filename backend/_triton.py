@@ -24,6 +24,7 @@ from latebind.lowering.targets import Target
 from latebind.runtime_ext.gpu import queues
 from latebind.runtime_ext.gpu.call import Call, Setting
 from latebind.runtime_ext.gpu.kernel import Kernel
+from latebind.runtime_ext.gpu.replay import Replayer
 
 _MISSING_ROUTINES = tuple(name for name, routine in ROUTINES.items() if not routine.on_gpu)
 
@@ -41,10 +42,12 @@ def check_can_run(device: torch.device) -> None:
         )
 
 
-def target_for(device: torch.device) -> Target:
+def target_for(device: torch.device, is_interpreted: bool = False) -> Target:
+    """The interpreter gets attention as generated kernels, since PyTorch's for the CPU would test nothing."""
+    missing = (*_MISSING_ROUTINES, "attention") if is_interpreted else _MISSING_ROUTINES
     # Dynamo guards on this setting, so a change compiles again.
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return Target(device, is_gpu=True, deterministic=deterministic, missing_routines=_MISSING_ROUTINES)
+    return Target(device, is_gpu=True, deterministic=deterministic, missing_routines=missing)
 
 
 def compiler_threads() -> ThreadPoolExecutor:
@@ -86,7 +89,7 @@ class LoadedProgram:
         fallbacks = tuple(map(aten_fallback, code.fallbacks))
         self._run, self._constants, self._device = module["run"], list(constants), device
         self._setting = Setting(device, code.board_length, code.failures, fallbacks, reinterpret_tensor)
-        self._graphs = queues.Graphs(device.index) if replays else None
+        self._replayer = Replayer(self._run, self._setting, device.index) if replays else None
         if device.type != "cpu":
             queues.current_stream(device.index)  # Starts Triton's driver, before threads can race to.
             # Now, and not at the first launch, so that no later call waits for a compiler.
@@ -103,6 +106,7 @@ class LoadedProgram:
             return self._run(Call(self._setting, queues.Queue(0)), given)
         with contextlib.nullcontext() if torch.cuda.current_device() == index else torch.cuda.device(index):
             stream = queues.current_stream(index)
-            if self._graphs is None or torch.cuda.is_current_stream_capturing():
-                return self._run(Call(self._setting, queues.Queue(stream)), given)
-            return self._run(Call(self._setting, queues.ReplayingQueue(stream, self._graphs)), given)
+            is_captured = torch.cuda.is_current_stream_capturing()
+            if self._replayer is None or is_captured:
+                return self._run(Call(self._setting, queues.Queue(stream, is_captured)), given)
+            return self._replayer(given, stream)

@@ -58,9 +58,19 @@ def running_totals(x):
     return torch.stack(totals).sum(0)
 
 
+def two_experts(x):
+    total = torch.zeros(3)
+    for number in range(2):
+        total = total + (x[(x[:, 0] > 0).long() == number].sin() @ WEIGHT).tanh().cumsum(0).sum(0)
+    return total
+
+
+WEIGHT = torch.arange(12.0).view(4, 3)
+HALF_WEIGHT = WEIGHT.bfloat16()
 # For each pass: a function of a matrix, and a pattern that the final IR has only if that pass has run.
-HALF_WEIGHT = torch.arange(12.0).view(4, 3).bfloat16()
 EFFECTS = {
+    "split_long_rows": (lambda x: x.T.contiguous().cumsum(1).amax(1), r"4096"),
+    "interleave_experts": (two_experts, r"matmul.*matmul.*tanh.*tanh"),
     "use_int8_kernels": (Quantised(), r"int8_linear"),
     "compute_demanded_rows": (lambda x: F.linear(x, torch.ones(16, 4))[x[:, 0] > 0], r"filter.*matmul"),
     "widen_in_registers": (Narrow(), r"if s0 <= 4.*else.*matmul"),
@@ -100,7 +110,7 @@ ONLY_CPU = {
     "fold_epilogues",
     "pack_operands",
 }
-ONLY_DEVICE = {"resolve_conflicts", "hoist_sizes"}
+ONLY_DEVICE = {"resolve_conflicts", "hoist_sizes", "split_long_rows", "interleave_experts"}
 CASES = [
     *(("cpu", name) for name in EFFECTS if name not in ONLY_DEVICE),
     *(("device", name) for name in EFFECTS if name not in ONLY_CPU),

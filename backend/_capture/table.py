@@ -37,6 +37,14 @@ def late(arguments: list[Any]) -> bool:
     return dense(arguments) and is_late(*arguments)
 
 
+def on_cuda(arguments: list[Any]) -> bool:
+    return dense(arguments) and any(isinstance(x, torch.Tensor) and x.is_cuda for x in arguments)
+
+
+def late_or_on_cuda(arguments: list[Any]) -> bool:
+    return late(arguments) or on_cuda(arguments)
+
+
 @dataclass(frozen=True)
 class Form:
     function: Function

@@ -80,7 +80,7 @@ def add_code(flat: FlatProgram, program: ir.Program, blobs: Blobs, dump: Dump) -
 def _variants(kernel: Kernel, capability: tuple[int, int]) -> list[Any]:
     """The usual form, and then any other that is needed for all sizes and alignments."""
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], _WARP_SIZE)
-    general = [kernel.compile(target, wide=True, aligned=False)] if kernel.is_generated else []
+    general = [kernel.compile(target, wide=True, aligned=False)] if kernel.has_variants else []
     return [kernel.compile(target), *general]
 
 

@@ -51,7 +51,8 @@ class Jagged:
             return cached.shape[0]
         self.note_measured(extreme)
         lengths = self.row_lengths()
-        return read_size(lengths.max() if extreme == "max_seqlen" else lengths.min())
+        length = lengths.max() if extreme == "max_seqlen" else lengths.min()
+        return read_size(length.clamp_min(0))  # With nothing to check, one that nothing uses is not computed.
 
     def wrap(self, values: Tensor) -> Tensor:
         cache = dict(self.cache)

@@ -170,6 +170,7 @@ class CallRoutine(Statement):
     # On the GPU: its tensors, and the stamp of the failure that it may report.
     windows: dict[Value, Window] = field(default_factory=dict)
     stamp: Term | None = None
+    widths: tuple[int, ...] | None = None  # that its kernels are compiled for: 0 for one that varies
 
 
 @dataclass(eq=False)
@@ -244,6 +245,28 @@ class ListMarked(Statement):
     marks: Storage
     tallies: Storage
     slot: int
+
+
+@dataclass(eq=False)
+class MultiplyRows(Statement):
+    """A matmul of contiguous rows. There are `rows_for_each` times a slot's count, and at most `room`."""
+
+    out: Storage
+    left: Storage
+    right: Window
+    bias: Window | None
+    slot: int
+    rows_for_each: Term
+    room: Term
+    allows_tf32: bool
+
+
+@dataclass(eq=False)
+class SideBySide(Statement):
+    """No launch in it depends on another, so those of one kernel become one."""
+
+    body: Block
+    blocks = ("body",)
 
 
 @dataclass(eq=False)

@@ -270,6 +270,8 @@ class _HostText(_KernelText):
                 self.define(flag)
             case host.While(flag, body):
                 self.nested(f"while {self.names[flag]}:", body)
+            case host.SideBySide(body):
+                self.nested("side by side:", body)
             case _:
                 super().statement(statement)
 
@@ -315,6 +317,10 @@ class _HostText(_KernelText):
                 return f"cut {self.tight(length)} into parts of whole blocks of {block}"
             case host.ListMarked(listed, _, _, slot):
                 return f"list the marked rows in {self.item(listed)}, and count them in board[{slot}]"
+            case host.MultiplyRows(out, left, right, _, slot):
+                return (
+                    f"{self.item(out)} = matmul({self.items([left, right])}) over the rows in board[{slot}]"
+                )
             case host.ReadBoard(reason, slots, received):
                 taken = [f"{symbol.name} = board[{slot}]" for symbol, slot in slots.items()]
                 taken += [f"{self.define(local)} = board[{slot}]" for local, slot in received]

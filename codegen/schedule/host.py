@@ -110,12 +110,15 @@ class HostScheduler(abc.ABC):
 
     def block(self, block: ir.Block) -> None:
         for op in block.ops[:-1]:
-            if op.location is not None and op.location != self.location:
-                self.location = op.location
-                self.body.append(host.SourceLine(op.location))
             self.op(op)
 
+    def locate(self, op: ir.Op) -> None:
+        if op.location is not None and op.location != self.location:
+            self.location = op.location
+            self.body.append(host.SourceLine(op.location))
+
     def op(self, op: ir.Op) -> None:
+        self.locate(op)
         if isinstance(op, ir.Map | ir.Scan | ir.Scatter | ir.Empty | ir.View | ir.Call):
             self.point_at(result for result in op.results if storage_of(result).first is not result)
         match op:
@@ -135,9 +138,7 @@ class HostScheduler(abc.ABC):
             case ir.Store(target=target, source=source) if source.storage is not target.storage:
                 self.kernel(op, ir.Map([target], [source[indices_of(source.shape)]]))
             case ir.Call():
-                self.learn(_needs([*op.results, *op.operands]), f"the library's {op.routine} needs its sizes")
-                self.flush()
-                self.body.append(self.call_of(op))
+                self.call(op)
             case ir.Fallback():
                 self.fallback(op)
             case ir.If():
@@ -155,6 +156,11 @@ class HostScheduler(abc.ABC):
 
     def operand(self, item: ir.Operand) -> host.Operand:
         return self.number(item) if isinstance(item, Expr) else self.window(item, self.is_whole(item))
+
+    def call(self, op: ir.Call) -> None:
+        self.learn(_needs([*op.results, *op.operands]), f"the library's {op.routine} needs its sizes")
+        self.flush()
+        self.body.append(self.call_of(op))
 
     def fallback(self, op: ir.Fallback) -> None:
         expected = ir.layout_symbols(op.tensors) - set(op.results)

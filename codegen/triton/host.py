@@ -36,7 +36,7 @@ class TritonProgram(PrintedProgram):
 def print_module(module: host.GpuModule) -> TritonProgram:
     writer = _HostWriter(module)
     writer.block(module.body)
-    source = source_file(list(writer.functions.values()), writer.library_kernels, writer.lines)
+    source = source_file(list(writer.functions.values()), writer.products, writer.used, writer.lines)
     failures = [(each.error, _located(each.message, each.location)) for each in writer.failures]
     return TritonProgram(source, module, writer.launched, module.board_length, failures, module.host_reads)
 
@@ -54,12 +54,17 @@ class _HostWriter(PythonWriter):
         super().__init__(module.names)
         self.functions: dict[KernelText, KernelFunction] = {}
         self.launched: dict[host.Launch, str] = {}
-        self.library_kernels: dict[str, None] = {}
+        self.used: dict[str, None] = {}  # the kernels that it may launch
+        self.products: dict[str, str] = {}  # a name for each kernel that multiplies a late number of rows
+        self._is_side_by_side = False
 
     # Pieces of statements
 
     def call(self, function: str, arguments: Iterable[object]) -> None:
         self.line(*syntax.wrapped(f"{function}(", [str(argument) for argument in arguments]))
+
+    def use(self, kernel: str) -> None:
+        self.used[f"{kernel}.side_by_side" if self._is_side_by_side else kernel] = None
 
     def layout(self, window: host.Window) -> list[str]:
         return [self.sizes(window.value.shape), self.sizes(window.strides)]
@@ -121,7 +126,13 @@ class _HostWriter(PythonWriter):
             case host.ListMarked(rows, marks, tallies, slot):
                 pointers = syntax.as_tuple(["call.board", *map(self.memory, (rows, marks, tallies))])
                 self.call("compaction.list_rows.in_parts", ["call", "parts", pointers, (slot,)])
-                self.library_kernels["compaction.list_rows"] = None
+                self.use("compaction.list_rows")
+            case host.MultiplyRows():
+                self.multiply_rows(statement)
+            case host.SideBySide(body):
+                self._is_side_by_side = True
+                self.suite("with call.side_by_side():", body)
+                self._is_side_by_side = False
             case host.CallRoutine():
                 self.call_routine(statement)
             case host.CallAten():
@@ -165,6 +176,8 @@ class _HostWriter(PythonWriter):
     def read_board(self, read: host.ReadBoard) -> None:
         self.line(f"board = call.read()  # {read.reason}")
         self.line(*(f"{symbol.name} = board[{slot}]" for symbol, slot in read.sizes.items()))
+        if read.sizes:
+            self.line("call.queue.stop_replaying()")
         for local, slot in read.numbers:
             if local.dtype in (torch.float32, torch.float64):
                 function = "numbers.from_bits"
@@ -181,6 +194,7 @@ class _HostWriter(PythonWriter):
         if launch.location and str(launch.location) not in function.locations:
             function.locations.append(str(launch.location))
         self.launched[launch] = function.name
+        self.use(function.name)
         pointers, numbers = [], []
         for given in launch.arguments:
             if isinstance(given, Storage | Buffer):
@@ -215,9 +229,20 @@ class _HostWriter(PythonWriter):
         named = [f"{name}={argument(item)}" for name, item in op.arguments.items()]
         if call.stamp is not None:
             named.append(f"stamp={self.term(call.stamp)}")
-        self.call(f"library.{op.routine}", ["call", *map(argument, op.results), *named])
+        widths = [] if call.widths is None else [f"widths={call.widths}"]
+        self.call(f"library.{op.routine}", ["call", *map(argument, op.results), *named, *widths])
         dtype = next(operand.dtype for operand in op.operands if isinstance(operand, Value))
-        self.library_kernels[f"*library.kernels_of({op.routine!r}, {dtype})"] = None
+        self.use(f"*library.kernels_of({', '.join([repr(op.routine), str(dtype), *widths])})")
+
+    def multiply_rows(self, product: host.MultiplyRows) -> None:
+        right, bias = product.right, product.bias
+        layout = self.sizes(right.value.shape[1:]), self.sizes(right.strides[1:])
+        settings = ", ".join(map(str, (right.value.dtype, *layout, bias is not None, product.allows_tf32)))
+        name = self.products.setdefault(f"products.kernel_for({settings})", f"product_{len(self.products)}")
+        self.use(name)
+        tensors = syntax.as_tuple(map(self.operand, (product.out, product.left, right, bias or product.out)))
+        count = product.slot, self.term(product.rows_for_each)
+        self.call("products.multiply_rows", ["call", name, self.term(product.room), tensors, *count])
 
     def call_aten(self, call: host.CallAten) -> None:
         what, names = operator_name(call.op.target), [self.tensor_names[result] for result in call.results]

@@ -183,6 +183,9 @@ class _KernelWriter(Writer):
                 arguments = [self.term(position), self.term(size), str(wraps), self.term(mask)]
                 opening = f"{self.define(local)}, {self.define(valid)} = checked_index("
                 self.line(*syntax.wrapped(opening, [*arguments, self.names[BOARD], self._stamp(failure)]))
+            case statements.If(condition, body, list() as otherwise):
+                self.nested(f"if {self.term(condition)}:", body)
+                self.nested("else:", otherwise)
             case statements.ReturnIf(conditions):
                 for condition in conditions:
                     self.line(f"if {self.term(condition)}:", f"{self.indent}return")

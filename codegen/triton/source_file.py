@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from latebind.codegen.triton import syntax
@@ -25,7 +25,10 @@ class KernelFunction:
 
 
 def source_file(
-    kernels: Sequence[KernelFunction], library_kernels: Iterable[str], host_lines: Sequence[str]
+    kernels: Sequence[KernelFunction],
+    products: Mapping[str, str],
+    used: Iterable[str],
+    host_lines: Sequence[str],
 ) -> str:
     words = set(re.findall(r"\w+", "\n".join(line for kernel in kernels for line in kernel.text.body)))
     called = [name for name in _DEVICE_FUNCTIONS.split() if name in words]
@@ -34,14 +37,14 @@ def source_file(
         "import triton.language as tl",
         "from triton.language.extra import libdevice",
         "",
-        f"from {_RUNTIME} import compaction, library, numbers",
+        f"from {_RUNTIME} import compaction, library, numbers, products",
         f"from {_RUNTIME}.call import expect_layout",
         *(syntax.wrapped(f"from {_RUNTIME}.functions import (", called) if called else []),
         f"from {_RUNTIME}.kernel import UNBOUNDED, kernel",
     ]
     for kernel in kernels:
         lines += ["", "", *map(syntax.comment, kernel.locations), *kernel.text.definition(kernel.name)]
-    every_kernel = [*(kernel.name for kernel in kernels), *library_kernels]
-    lines += ["", "", *syntax.wrapped("KERNELS = [", every_kernel, "]")]
+    lines += ["", "", *(f"{name} = {made}" for made, name in products.items())]
+    lines += syntax.wrapped("KERNELS = [", list(used), "]")
     lines += ["", "", "def run(call, arguments):", *syntax.indented(host_lines)]
     return "\n".join(lines) + "\n"

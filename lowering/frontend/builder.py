@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from latebind.lowering.errors import Location
-from latebind.lowering.tensor_ir import bounds, expr, ir, positions, scalar, sizes
+from latebind.lowering.tensor_ir import bounds, dtypes, expr, ir, positions, scalar, sizes
 from latebind.lowering.tensor_ir.expr import (
     TRUE,
     Const,
@@ -32,9 +32,9 @@ T = TypeVar("T")
 
 
 class Builder:
-    def __init__(self, missing_routines: Collection[str] = ()) -> None:
+    def __init__(self, missing_routines: Collection[str] = (), is_gpu: bool = False) -> None:
         # Those that the target lacks, for rules that can do without them.
-        self.missing_routines = missing_routines
+        self.missing_routines, self.is_gpu = missing_routines, is_gpu
         self.block = ir.Block()
         # These three describe the ATen operator being lowered.
         self.location: Location | None = None
@@ -57,6 +57,10 @@ class Builder:
     def dtype(self) -> torch.dtype:
         """The dtype of the operator's first result or, if that is complex, of its planes."""
         return next(leaf for leaf in ir.leaves(self.traced) if isinstance(leaf, torch.Tensor)).dtype.to_real()
+
+    def library_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """In which products and convolutions take tensors of this dtype. A GPU's take half precision."""
+        return dtype if self.is_gpu and dtype.is_floating_point else dtypes.computed(dtype)
 
     # Structure
 

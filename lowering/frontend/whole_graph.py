@@ -29,10 +29,11 @@ def lower_graph(
     constant_inputs: Collection[int] = (),
     native_devices: Collection[str] = ("cpu",),
     missing_routines: Collection[str] = (),
+    is_gpu: bool = False,
 ) -> ir.Program:
     """The IR of a functional ATen graph, which may end by copying into its inputs."""
     importer = Importer(
-        frozenset(native_devices), bool(constant_inputs), LAYOUT_RULES, Builder(missing_routines)
+        frozenset(native_devices), bool(constant_inputs), LAYOUT_RULES, Builder(missing_routines, is_gpu)
     )
     return _Boundary(importer).lower(module, constant_inputs)
 

@@ -18,10 +18,12 @@ class Routine:
 
     # What it computes. The interpreter runs this.
     reference: Reference
-    # The header of the C++ runtime that declares it.
+    # The header of the C++ runtime that declares it. It is empty if only the GPU's library has it.
     header: str
     # Whether the GPU's library has it. If not, rules write it as loops, or leave it to ATen.
     on_gpu: bool = True
+    # Whether its GPU kernels are compiled for the widths of `q` and `v`, where those are fixed.
+    takes_widths: bool = False
     # Whether it takes from the random generator.
     draws: bool = False
     # Whether it reads or changes anything else that is not its operand or result.

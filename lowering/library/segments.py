@@ -40,7 +40,7 @@ def _attention_weights(
             yield queries, keys, scores
 
 
-@routine("kernels/attention/attention.h")
+@routine("kernels/attention/attention.h", takes_widths=True)
 def segment_attention(shapes: Shapes, q: Tensor, k: Tensor, v: Tensor, **how: Any) -> list[Tensor]:
     """Attention within each segment of [rows, heads, width], and each query's log-sum-exp."""
     out, logsumexp = (q.new_zeros(shape) for shape in shapes)
@@ -50,7 +50,7 @@ def segment_attention(shapes: Shapes, q: Tensor, k: Tensor, v: Tensor, **how: An
     return [out, logsumexp]
 
 
-@routine("kernels/attention/attention_backward.h")
+@routine("kernels/attention/attention_backward.h", takes_widths=True)
 def segment_attention_backward(
     shapes: Shapes, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor, **how: Any
 ) -> list[Tensor]:

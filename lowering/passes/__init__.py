@@ -17,7 +17,9 @@ from latebind.lowering.passes.growing import grow_in_place, read_grown_buffers
 from latebind.lowering.passes.half_precision import multiply_in_bfloat16
 from latebind.lowering.passes.hoisting import hoist_sizes
 from latebind.lowering.passes.inlining import inline_maps
+from latebind.lowering.passes.interleaving import interleave_experts
 from latebind.lowering.passes.layouts import choose_layouts
+from latebind.lowering.passes.long_rows import split_long_rows
 from latebind.lowering.passes.memory_planning import plan_memory
 from latebind.lowering.passes.merging import merge_maps
 from latebind.lowering.passes.narrow_weights import widen_in_registers
@@ -132,8 +134,10 @@ def _fusion(mask_scatters: bool) -> list[Step]:
 
 def _planning(target: Target) -> list[Step]:
     return [
+        *([Pass(split_long_rows)] if target.is_gpu else []),
         Pass(guard_hoisted_loads, required=True),
-        Pass(shape_reductions, target.reduction_chunk),
+        Pass(shape_reductions, target.reduction_chunk, not target.is_gpu),
+        *([Pass(interleave_experts)] if target.is_gpu else []),
         Pass(elide_copies),
         Pass(plan_memory, required=True),
     ]

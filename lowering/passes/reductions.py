@@ -21,14 +21,15 @@ _FEW_RESULTS = 16
 _LEAST_ROWS = 64
 
 
-def shape_reductions(program: ir.Program, chunk: int) -> None:
+def shape_reductions(program: ir.Program, chunk: int, splits_rows: bool) -> None:
+    """Without `splits_rows`, it splits only those that run down columns or give one number."""
     for block in list(ir.all_blocks(program.body)):
         ops: list[ir.Op] = []
         for op in block.ops:
             if isinstance(op, ir.Kernel):
                 op.replace_operands(scalar.rewriter(_reshaped))
                 parts: set[Value] = set()
-                while partials := _split_innermost(op, chunk, parts):
+                while partials := _split_innermost(op, chunk, splits_rows, parts):
                     ops += partials
                     parts.update(value for partial in partials for value in partial.tensors)
             ops.append(op)
@@ -63,6 +64,11 @@ def _reshaped(expr: Expr) -> Expr:
     return expr if divisor is None else scalar.rewriter(_reshaped)(nested(expr, divisor))
 
 
+def runs_down_columns(reduction: Reduce, outer: list[Var]) -> bool:
+    addresses = [placement.address(load) for load in loads([reduction.body]) if reduction.var in load.free]
+    return jumps(addresses, outer[-1]) < jumps(addresses, reduction.var)
+
+
 def _chunk_for(reduction: Reduce, outer: list[Var], chunk: int) -> int | None:
     """How many steps each part should take, or None if the reduction is best left whole."""
     results = sizes.product(var.extent for var in outer)
@@ -71,10 +77,7 @@ def _chunk_for(reduction: Reduce, outer: list[Var], chunk: int) -> int | None:
     ]
     steps = max(chunk // max([1, *map(sizes.estimate, inside)]), 1)
     if outer:
-        addresses = [
-            placement.address(load) for load in loads([reduction.body]) if reduction.var in load.free
-        ]
-        by_columns = jumps(addresses, outer[-1]) < jumps(addresses, reduction.var)
+        by_columns = runs_down_columns(reduction, outer)
         if by_columns and sizes.estimate(sizes.product(var.extent for var in outer[:-1])) <= _FEW_RESULTS:
             steps = max(steps // max(sizes.estimate(results), 1), _LEAST_ROWS)
         elif sizes.estimate(results) > _FEW_RESULTS:
@@ -82,13 +85,15 @@ def _chunk_for(reduction: Reduce, outer: list[Var], chunk: int) -> int | None:
     return None if sizes.at_most(reduction.var.extent, 2 * steps) else steps
 
 
-def _split_innermost(op: ir.Kernel, chunk: int, earlier_parts: set[Value]) -> list[ir.Op]:
+def _split_innermost(op: ir.Kernel, chunk: int, splits_rows: bool, earlier_parts: set[Value]) -> list[ir.Op]:
     """Moves the reductions that need no other into maps of partial results, and returns those."""
     splittable: dict[Reduce, tuple[tuple[Var, ...], Size, int]] = {}
     whole = set(placement.loops_over(op.vars))
     for expr, contexts in placement.place_kernel(op).items():
         if isinstance(expr, Reduce) and Loop.of(expr).is_whole and not _combines(expr, earlier_parts):
             outer = [var for var in op.vars if var in expr.free]
+            if outer and not (splits_rows or runs_down_columns(expr, outer)):
+                continue
             if any(whole.issuperset(c) for c in contexts) and (steps := _chunk_for(expr, outer, chunk)):
                 splittable[expr] = (tuple(outer), expr.var.extent, steps)
     groups: dict[tuple[tuple[Var, ...], Size, int], list[Reduce]] = defaultdict(list)

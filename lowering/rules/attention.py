@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from latebind.lowering.errors import Unsupported
 from latebind.lowering.frontend.builder import Builder, Indices
 from latebind.lowering.frontend.registry import lowers
 from latebind.lowering.frontend.tensor_operations import (
@@ -36,8 +37,7 @@ def attention(
     b.check_equal(group * k.shape[1], heads, "keys have heads for {} of the queries' {}")
     if bias is not None:
         check_broadcasts_to(b, bias, (batch, heads, queries, k.shape[2]))
-    if scale is None:
-        scale = 1 / scalar.apply("sqrt", scalar.cast(sizes.maximum(width, 1), torch.float64))
+    scale = _scale_for(q, scale)
     if "attention" in b.missing_routines:
         return _unfused(b, q, k, v, bias, scale, causal, group)
     operands = {name: permute(b, x, _ROWS_BEFORE_HEADS) for name, x in zip("qkv", (q, k, v), strict=True)}
@@ -45,6 +45,25 @@ def attention(
     factor = scalar.cast(scale, torch.float64)
     (result,) = b.call("attention", results, **operands, bias=bias, scale=factor, causal=causal)
     return permute(b, result, _ROWS_BEFORE_HEADS)
+
+
+@lowers("latebind::attention_backward")
+def attention_backward(
+    b: Builder, grad: Value, q: Value, k: Value, v: Value, bias: Value | None, scale: Any, causal: bool
+) -> list[Value]:
+    if not b.is_gpu:
+        raise Unsupported("only a GPU has a kernel for it")
+    given = {"grad": grad, "q": q, "k": k, "v": v}
+    operands = {name: permute(b, x, _ROWS_BEFORE_HEADS) for name, x in given.items()}
+    results = [b.value(operands[name].shape, q.dtype) for name in "qkv"]
+    factor = scalar.cast(_scale_for(q, scale), torch.float64)
+    gradients = b.call("attention_backward", results, **operands, bias=bias, scale=factor, causal=causal)
+    return [permute(b, each, _ROWS_BEFORE_HEADS) for each in gradients]
+
+
+def _scale_for(q: Value, given: Any) -> Any:
+    width = scalar.cast(sizes.maximum(q.shape[3], 1), torch.float64)
+    return 1 / scalar.apply("sqrt", width) if given is None else given
 
 
 def _unfused(

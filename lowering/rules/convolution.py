@@ -13,7 +13,7 @@ from latebind.lowering.frontend.tensor_operations import converted, per_dim
 from latebind.lowering.rules.matmul import is_frozen
 from latebind.lowering.rules.padding import constant_pad
 from latebind.lowering.rules.reductions import Axes
-from latebind.lowering.tensor_ir import dtypes, scalar, sizes
+from latebind.lowering.tensor_ir import scalar, sizes
 from latebind.lowering.tensor_ir.sizes import Size, SizeLike
 from latebind.lowering.tensor_ir.values import Value
 
@@ -62,7 +62,7 @@ def _volume_shape(shape: Sequence[Size]) -> list[Size]:
 
 
 def _as_volume(b: Builder, x: Value) -> Value:
-    return b.map(_volume_shape(x.shape), dtypes.computed(x.dtype), lambda i: x[(*i[:2], *i[7 - x.rank :])])
+    return b.map(_volume_shape(x.shape), b.library_dtype(x.dtype), lambda i: x[(*i[:2], *i[7 - x.rank :])])
 
 
 def _from_volume(b: Builder, volume: Value, like: Value, shape: Sequence[Size]) -> Value:
@@ -72,7 +72,7 @@ def _from_volume(b: Builder, volume: Value, like: Value, shape: Sequence[Size]) 
 def _convolve(
     b: Builder, x: Value, weight: Value, bias: Value | None, geometry: _Geometry, shape: Sequence[Size]
 ) -> Value:
-    wide = dtypes.computed(x.dtype)
+    wide = b.library_dtype(x.dtype)
     return b.call(
         "convolution",
         [b.value(_volume_shape(shape), wide, _CHANNELS_LAST)],
@@ -108,7 +108,7 @@ def convolution(b: Builder, x: Value, weight: Value, bias: Value | None, *settin
 def _weight_gradient(b: Builder, grad: Value, x: Value, weight: Value, geometry: _Geometry) -> Value:
     (volume,) = b.call(
         "convolution_weight_gradient",
-        [b.value(_volume_shape(weight.shape), dtypes.computed(weight.dtype))],
+        [b.value(_volume_shape(weight.shape), b.library_dtype(weight.dtype))],
         grad=b.dense(_as_volume(b, grad), _CHANNELS_LAST),
         images=b.dense(_as_volume(b, x), _CHANNELS_LAST),
         **geometry.arguments(),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from latebind.lowering.errors import Unsupported
 from latebind.lowering.frontend.builder import Builder
 from latebind.lowering.frontend.registry import lowers
 from latebind.lowering.frontend.tensor_operations import permute
@@ -18,6 +19,8 @@ from latebind.lowering.tensor_ir.values import Value
 def dropout(b: Builder, x: Value, rate: float, training: bool | None) -> list[Value]:
     if training is False:
         return [x, b.full(x.shape, torch.bool, True)]
+    if b.device.type == "cuda":
+        raise Unsupported("it is random")  # Eager's fused kernel draws other numbers than `bernoulli` does.
     flip = _coin_flips_in_aten if "draw_bernoulli" in b.missing_routines else coin_flips
     kept = flip(b, x.shape, memory_order(b.traced[0]), 1 - rate)
     scale = 0.0 if rate == 1 else 1 / (1 - rate)

@@ -45,14 +45,16 @@ def batched_product(b: Builder, left: Value, right: Value, bias: Value | None = 
             return dot if bias is None else dot + bias[i[2]]
 
         return b.map(shape, wide, element)
-    return b.call(
+    taken = b.library_dtype(left.dtype) if left.dtype == right.dtype else wide
+    (result,) = b.call(
         "matmul",
-        [b.value(shape, wide)],
-        left=converted(b, left, wide),
-        right=converted(b, right, wide),
-        bias=None if bias is None else b.dense(converted(b, bias, wide)),
+        [b.value(shape, taken)],
+        left=converted(b, left, taken),
+        right=converted(b, right, taken),
+        bias=None if bias is None else b.dense(converted(b, bias, taken)),
         frozen=frozen,
-    )[0]
+    )
+    return converted(b, result, wide)
 
 
 def product_with_bias(b: Builder, left: Value, right: Value, bias: Value | None = None) -> Value:

@@ -15,7 +15,7 @@ from latebind.lowering.frontend import python_floats
 from latebind.lowering.frontend.builder import Builder
 from latebind.lowering.frontend.registry import NUMBER_RULES, lowers
 from latebind.lowering.frontend.tensor_operations import axis
-from latebind.lowering.tensor_ir import scalar, sizes
+from latebind.lowering.tensor_ir import bounds, ir, scalar, sizes
 from latebind.lowering.tensor_ir.expr import FALSE, TRUE, Apply, Expr
 from latebind.lowering.tensor_ir.sizes import Size
 from latebind.lowering.tensor_ir.values import Value
@@ -34,7 +34,16 @@ def item(b: Builder, x: Value) -> Any:
     element = x[[0] * x.rank]
     if x.dtype == torch.bool:
         return element
-    return scalar.cast(element, torch.float64) if x.dtype.is_floating_point else b.define(element)
+    if x.dtype.is_floating_point:
+        return scalar.cast(element, torch.float64)
+    # Saying so again settles the check that it is a size, which alone would keep an unused number alive.
+    return b.define(scalar.maximum(element, 0) if _is_never_negative(b, x) else element)
+
+
+def _is_never_negative(b: Builder, x: Value) -> bool:
+    maker = next((op for op in reversed(b.block.ops) if x in op.results), None)
+    low = bounds.of(maker.bodies[0]).low if isinstance(maker, ir.Map) and x.dtype == torch.int64 else None
+    return low is not None and sizes.is_nonnegative(low)
 
 
 @lowers("sym_size.int", any_dtype=True)

@@ -100,9 +100,9 @@ def _attention_arguments(
         *zip(k.shape[:2], v.shape, strict=False),
     ):
         b.check_equal(first, second, "attention got sizes {} and {}, which must match")
-    wide = dtypes.computed(q.dtype)
+    taken = dict.fromkeys(tensors, b.library_dtype(q.dtype)) | {"logsumexp": dtypes.computed(q.dtype)}
     return {
-        **{name: b.dense(converted(b, x, wide)) for name, x in tensors.items()},
+        **{name: b.dense(converted(b, x, taken[name])) for name, x in tensors.items()},
         "q_offsets": checked_offsets(b, q_offsets, q.shape[0]),
         "kv_offsets": checked_offsets(b, kv_offsets, k.shape[0]),
         "scale": scalar.cast(scale, torch.float64),
@@ -112,8 +112,8 @@ def _attention_arguments(
 
 @lowers("latebind::segment_attention")
 def segment_attention(b: Builder, q: Value, k: Value, v: Value, *rest: Any) -> list[Value | None]:
-    wide = dtypes.computed(q.dtype)
-    results = [b.value([*q.shape[:2], v.shape[2]], wide), b.value(q.shape[:2], wide)]
+    taken, wide = b.library_dtype(q.dtype), dtypes.computed(q.dtype)
+    results = [b.value([*q.shape[:2], v.shape[2]], taken), b.value(q.shape[:2], wide)]
     arguments = _attention_arguments(b, {"q": q, "k": k, "v": v}, *rest)
     return as_traced(b, b.call("segment_attention", results, **arguments))
 
@@ -121,6 +121,6 @@ def segment_attention(b: Builder, q: Value, k: Value, v: Value, *rest: Any) -> l
 @lowers("latebind::segment_attention_backward")
 def segment_attention_backward(b: Builder, *args: Any) -> list[Value | None]:
     tensors = dict(zip(("grad", "q", "k", "v", "out", "logsumexp"), args, strict=False))
-    results = [b.value(tensors[name].shape, dtypes.computed(tensors["q"].dtype)) for name in "qkv"]
+    results = [b.value(tensors[name].shape, b.library_dtype(tensors["q"].dtype)) for name in "qkv"]
     arguments = _attention_arguments(b, tensors, *args[len(tensors) :])
     return as_traced(b, b.call("segment_attention_backward", results, **arguments))

@@ -8,8 +8,9 @@ What the host may need from the device is on the board, a row of integers that o
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from latebind.runtime_ext.gpu.queues import Queue
 
-_FAILURE_BITS = 24
+FAILURE_BITS = 24
 # Up to this many elements, allocating or launching for a bound costs less than waiting for the size.
 MOST_SPARE = 1 << 26
 # The interpreter's cost is per block, so it takes blocks up to this many times larger.
@@ -54,6 +55,9 @@ class Call:
         self.setting, self.queue, self.device = setting, queue, setting.device
         self.is_interpreted, self.device_index = self.device.type == "cpu", self.device.index
         self._stamps = self._stamps_seen = 0
+        # Inside `side_by_side`: the tensors, numbers and reach of each launch, by its kernel, grid and block.
+        self.collected: dict[tuple[Any, ...], list[tuple[Sequence[Tensor], Sequence[int], int]]] | None = None
+        self._shared_stamp: int | None = None
 
     # Memory
 
@@ -95,22 +99,47 @@ class Call:
         length = block * max(-(-rows // (block * MOST_PARTS)), 1)
         return Parts(max(-(-rows // length), 1), length)
 
+    @contextlib.contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        """Issues the launches of each kernel as one, at the end. None of them may depend on another."""
+        self.collected, self._shared_stamp = {}, self._stamps + 1
+        yield
+        collected, self.collected, self._shared_stamp = self.collected, None, None
+        for (kernel, grid, block), launches in collected.items():
+            kernel.launch_together(self, grid, launches, block)
+
     # Waiting for the device
+
+    @property
+    def may_have_failed(self) -> bool:
+        return self._stamps > self._stamps_seen
 
     def read(self) -> list[int]:
         """The board, once all the work so far has run. Raises if any of it failed."""
+        if self.queue.is_captured:
+            raise RuntimeError(
+                "this compiled function cannot be captured in a CUDA graph, because the host has to read"
+                " a size or a condition from the GPU. `latebind.explain` lists those reads."
+                ' With mode="reduce-overhead", latebind captures the work before them.'
+            )
         self.queue.flush()
-        board, self._stamps_seen = self.board.tolist(), self._stamps
+        board = self.board.tolist()
+        if self._shared_stamp is None:  # The launches that are collected have not run yet.
+            self._stamps_seen = self._stamps
         if board[0]:
-            raise self.error(board[1] % (1 << _FAILURE_BITS), *board[2:])
+            raise self.error(board[1] % (1 << FAILURE_BITS), *board[2:])
         return board
 
     def settle(self) -> None:
         """Issues all the work so far, and waits for it only if it may have failed."""
-        if self._stamps > self._stamps_seen:
-            self.read()
-        else:
+        if not self.may_have_failed:
             self.queue.flush()
+        elif self.queue.is_captured:  # A replay can only fail as eager does.
+            torch.ops.aten._assert_async.msg(
+                self.board[0] == 0, "a check in code that latebind compiled failed"
+            )
+        else:
+            self.read()
 
     def fall_back(self, number: int, *operands: Any) -> list[Tensor]:
         self.settle()  # ATen would assert on the device, for good, if it got an unchecked index.
@@ -119,9 +148,9 @@ class Call:
     # Failures
 
     def stamp(self, first_failure: int) -> int:
-        """For a launch that can fail: greater than those of all the launches before it."""
-        self._stamps += 1
-        return (self._stamps << _FAILURE_BITS) + first_failure
+        """For a launch that can fail. Its high bits are greater than those of the launches before it."""
+        self._stamps = self._shared_stamp or self._stamps + 1
+        return (self._stamps << FAILURE_BITS) + first_failure
 
     def error(self, failure: int, *shown: int) -> Exception:
         kind, message = self.setting.failures[failure]

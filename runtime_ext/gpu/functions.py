@@ -3,6 +3,10 @@
 import triton.language as tl
 from triton import JITFunction
 
+from latebind.runtime_ext.gpu.call import FAILURE_BITS
+
+_FAILURE_BITS = tl.constexpr(FAILURE_BITS)
+
 # `triton.jit` would choose between compiling and interpreting on import. The launcher chooses instead.
 device_function = JITFunction
 
@@ -85,7 +89,7 @@ def atomic_minimum(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> Non
 def failed_before(board: tl.tensor, stamp: tl.tensor) -> tl.tensor:
     """Whether an earlier launch failed. All threads agree, even while this one is failing."""
     status = tl.load(board)
-    return (status != 0) & (status < stamp)
+    return (status != 0) & (status >> _FAILURE_BITS < stamp >> _FAILURE_BITS)
 
 
 @device_function
@@ -116,6 +120,18 @@ def checked_index(
 
 
 # Arithmetic
+
+
+@device_function
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`. "tf32x3" is about as precise as float32."""
+    if a.dtype == tl.float64:
+        result = total + tl.sum(a[:, :, None] * b[None, :, :], 1)
+    elif a.dtype == tl.float32:
+        result = tl.dot(a, b, total, input_precision=precision)
+    else:
+        result = tl.dot(a, b, total)
+    return result
 
 
 @device_function

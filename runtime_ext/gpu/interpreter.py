@@ -59,6 +59,17 @@ def _splat(_: InterpreterBuilder, tile_type: Any, scalar: TensorHandle) -> Tenso
     return TensorHandle(np.full(tile_type.shape, scalar.data.ravel()[0]), dtype)
 
 
+def _dot(
+    _: InterpreterBuilder, a: TensorHandle, b: TensorHandle, total: TensorHandle, *settings: Any
+) -> TensorHandle:
+    """The interpreter's own multiplies the bits of a bfloat16."""
+
+    def widened(x: TensorHandle) -> Any:
+        return (x.data.astype(np.uint32) << 16).view(np.float32) if x.data.dtype == np.uint16 else x.data
+
+    return TensorHandle(np.matmul(widened(a), widened(b), dtype=np.float32) + total.data, total.dtype.scalar)
+
+
 @functools.cache
 def _interpreted(function: Callable[..., Any]) -> InterpretedFunction:
     # The interpreter takes over the modules that a kernel can see, and Triton's own functions use this one.
@@ -89,6 +100,7 @@ def _replaced(replacements: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
 
 _REPLACEMENTS = [
     (InterpreterBuilder, "create_splat", _splat),
+    (InterpreterBuilder, "create_dot", _dot),
     *((kind, "__call__", _call_device_function) for kind in (JITFunction, InterpretedFunction)),
     *((libdevice, name, functools.partial(_elementwise, function)) for name, function in _LIBDEVICE.items()),
 ]

@@ -6,7 +6,8 @@ Every integer is a 64-bit argument that the compiler knows nothing of, so no siz
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import linecache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,36 +38,64 @@ _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": Fal
 NARROW_REACH = 1 << 30
 UNBOUNDED = 1 << 63
 # About how many blocks keep a GPU busy, and how many columns are worth a block of their own.
-_ENOUGH_BLOCKS, _LEAST_COLUMNS = 256, 4096
+_ENOUGH_BLOCKS, _LEAST_COLUMNS = 256, 1024
+# How many launches one can stand for. It has the parameters of them all.
+_SIDE_BY_SIDE = 8
 
 
 class Kernel:
-    """A Triton function of pointers, then integers, then `BLOCK` and perhaps `INDEX`, the type of positions.
+    """A Triton function of pointers, integers, `BLOCK`, then `INDEX` (the type of positions) or constants.
 
     The pointers that it writes through have names that start with `out`.
     """
 
-    def __init__(self, function: Callable[..., None], elements: Sequence[torch.dtype], block: int) -> None:
+    def __init__(
+        self,
+        function: Callable[..., None],
+        elements: Sequence[torch.dtype],
+        block: int,
+        constants: Mapping[str, Any] | None = None,
+    ) -> None:
         self.function, self.elements, self.block = triton.JITFunction(function), tuple(elements), block
-        self.is_generated = "INDEX" in self.function.arg_names
+        self.constants, self.is_generated = constants or {}, "INDEX" in self.function.arg_names
+        # The others are compiled once, for any alignment.
+        self.has_variants = self.is_generated or bool(constants)
         self._launchers: dict[tuple[int, bool, bool], Callable[..., None]] = {}
 
     def _constants(self, block: int, wide: bool) -> dict[str, Any]:
         index = {"INDEX": tl.int64 if wide else tl.int32} if self.is_generated else {}
-        return {"BLOCK": block, **index}
+        return {"BLOCK": block, **index, **self.constants}
+
+    @functools.cached_property
+    def side_by_side(self) -> Kernel:
+        """Takes the pointers of several launches and then their integers. The grid's last axis picks one."""
+        name, constants = f"{self.function.__name__}_side_by_side", list(self._constants(self.block, False))
+        names = [each for each in self.function.arg_names if each not in constants]
+        kinds = names[: len(self.elements)], names[len(self.elements) :]
+        parameters = [f"{each}_{n}" for kind in kinds for n in range(_SIDE_BY_SIDE) for each in kind]
+        lines = [f"def {name}({', '.join([*parameters, *(f'{each}: tl.constexpr' for each in constants)])}):"]
+        for n in range(_SIDE_BY_SIDE):
+            lines += [f"    if tl.program_id(2) == {n}:"] if n else []
+            lines += (f"{'    ' * (1 + bool(n))}{each} = {each}_{n}" for each in names)
+        lines.append(f"    alone({', '.join([*names, *constants])})")
+        filename = f"<latebind {name} {id(self)}>"  # Triton reads a function's source back.
+        linecache.cache[filename] = (0, None, [f"{line}\n" for line in lines], filename)
+        namespace: dict[str, Any] = {"__name__": __name__, "tl": tl, "alone": self.function}
+        exec(compile("\n".join(lines), filename, "exec", dont_inherit=True), namespace)
+        return Kernel(namespace[name], self.elements * _SIDE_BY_SIDE, self.block, self.constants)
 
     def compile(self, target: Any = None, wide: bool = False, aligned: bool = True) -> Any:
         """For a `GPUTarget`, or for the current device."""
         names, constants = self.function.arg_names, self._constants(self.block, wide)
         signature = {name: "constexpr" if name in constants else "i64" for name in names}
         signature.update(zip(names, (f"*{_ELEMENTS[dtype][0]}" for dtype in self.elements), strict=False))
-        pointers = range(len(self.elements) if aligned and self.is_generated else 0)
+        pointers = range(len(self.elements) if aligned and self.has_variants else 0)
         hints = {(position,): [["tt.divisibility", 16]] for position in pointers}
         return triton.compile(ASTSource(self.function, signature, constants, hints), target, dict(_OPTIONS))
 
     def launcher(self, device: int, wide: bool = False, aligned: bool = True) -> Callable[..., None]:
         """A function of the stream, the grid and the arguments, for the current device."""
-        key = (device, wide, aligned) if self.is_generated else (device, False, True)
+        key = device, wide and self.is_generated, aligned or not self.has_variants
         if key not in self._launchers:
             binary = self.compile(None, wide, aligned)
             run = binary.run  # This loads it.
@@ -119,6 +148,8 @@ class Kernel:
         block: int = 0,
     ) -> None:
         """`reach` bounds every position that the kernel computes."""
+        if call.collected is not None:
+            return call.collected.setdefault((self, grid, block), []).append((tensors, numbers, reach))
         wide = reach >= NARROW_REACH
         if call.is_interpreted:
             return self._interpret(grid, tensors, numbers, self._constants(block or self.block, wide))
@@ -131,6 +162,19 @@ class Kernel:
         call.queue.launch(
             self.launcher(device, wide, low_bits % 16 == 0), grid, (*addresses, *numbers), tensors
         )
+
+    def launch_together(
+        self,
+        call: Call,
+        grid: Grid,
+        launches: Sequence[tuple[Sequence[Tensor], Sequence[int], int]],
+        block: int,
+    ) -> None:
+        for start in range(0, len(launches), _SIDE_BY_SIDE):
+            some = launches[start : start + _SIDE_BY_SIDE]
+            tensors, numbers, reaches = zip(*some, *[some[0]] * (_SIDE_BY_SIDE - len(some)), strict=True)
+            flat = [x for each in tensors for x in each], [n for each in numbers for n in each]
+            self.side_by_side.launch(call, (*grid[:2], len(some)), *flat, max(reaches), block)
 
     def _interpret(
         self, grid: Grid, tensors: Sequence[Tensor], numbers: Sequence[int], constants: dict[str, Any]

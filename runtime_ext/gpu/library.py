@@ -6,15 +6,22 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from latebind.runtime_ext.gpu import attention, searching, suppression
-from latebind.runtime_ext.gpu.attention import segment_attention, segment_attention_backward
+from latebind.runtime_ext.gpu import searching, suppression
 from latebind.runtime_ext.gpu.call import Call
+from latebind.runtime_ext.gpu.dense_attention import attention, attention_backward
+from latebind.runtime_ext.gpu.jagged_attention import (
+    attention_kernels,
+    segment_attention,
+    segment_attention_backward,
+)
 from latebind.runtime_ext.gpu.kernel import Kernel, Template, template
 from latebind.runtime_ext.gpu.numbers import to_bits
 from latebind.runtime_ext.gpu.searching import checked_offsets, search, segment_ids
 from latebind.runtime_ext.gpu.suppression import suppress
 
 __all__ = [
+    "attention",
+    "attention_backward",
     "checked_offsets",
     "convolution",
     "convolution_weight_gradient",
@@ -59,6 +66,9 @@ def _sort(values: Tensor, positions: Tensor, rows: Tensor, descending: bool) -> 
         values, rows = values.view(torch.uint8), rows.view(torch.uint8)
     if values.shape == rows.shape:
         torch.sort(rows, dim=1, descending=descending, stable=True, out=(values, positions))
+        return
+    if rows.is_cuda:  # As in eager, it may order equal elements otherwise.
+        torch.topk(rows, values.shape[1], largest=descending, out=(values, positions))
         return
     whole = torch.sort(rows, dim=1, descending=descending, stable=True)
     for start, part in zip((values, positions), whole, strict=True):
@@ -191,12 +201,12 @@ _KERNELS: dict[str, tuple[Template, ...]] = {
     "segment_ids": (searching.segment_ids_kernel,),
     "checked_offsets": (searching.checked_offsets_kernel,),
     "suppress": (suppression.settle_kernel, suppression.strike_kernel),
-    "segment_attention": (attention.forward_kernel,),
-    "segment_attention_backward": (attention.backward_kernel,),
     **dict.fromkeys(("fft_complex", "fft_real_forward", "fft_real_inverse"), (_scale_kernel,)),
 }
 
 
-def kernels_of(routine: str, dtype: torch.dtype) -> list[Kernel]:
+def kernels_of(routine: str, dtype: torch.dtype, widths: tuple[int, int] | None = None) -> list[Kernel]:
     """The kernels that a routine may launch when its first argument has this dtype."""
+    if widths is not None:
+        return attention_kernels(dtype, widths, is_backward=routine.endswith("backward"))
     return [kernel_for(dtype) for kernel_for in _KERNELS.get(routine, ())]

@@ -67,4 +67,5 @@ class PackagedProgram:
             return self._run(Call(self._setting, Queue(0)), arguments)
         with torch.cuda.device(device):
             self._driver.activate()
-            return self._run(Call(self._setting, Queue(torch.cuda.current_stream().cuda_stream)), arguments)
+            queue = Queue(torch.cuda.current_stream().cuda_stream, torch.cuda.is_current_stream_capturing())
+            return self._run(Call(self._setting, queue), arguments)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,7 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-_MOST_STRETCHES = 256
+from latebind.runtime_ext.gpu.graphs import Graphs
+
 # A shorter stretch is launched as fast as it is replayed.
 _SHORTEST_STRETCH = 2
 
@@ -20,11 +19,19 @@ def current_stream(device: int) -> int:
     return triton.runtime.driver.active.get_current_stream(device)
 
 
+def library_settings() -> Hashable:
+    """What chooses the kernels of cuBLAS and cuDNN. A graph keeps those that it was captured with."""
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    return matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.deterministic
+
+
 class Queue:
     """Issues everything at once, on the stream that was current when the call began."""
 
-    def __init__(self, stream: int) -> None:
-        self.stream = stream
+    def __init__(self, stream: int, is_captured: bool = False) -> None:
+        # Inside the user's own CUDA graph nothing runs yet, so the host cannot wait for it.
+        self.stream, self.is_captured = stream, is_captured
 
     def launch(
         self,
@@ -42,43 +49,8 @@ class Queue:
     def flush(self) -> None:
         """Puts all the work so far on the stream."""
 
-
-class Graphs:
-    """The stretches that a program has run, and a graph for each that it has run twice.
-
-    A stretch is known by all its arguments, addresses included. The allocator hands out the same
-    addresses once a workload repeats, so nothing is copied into or out of fixed buffers.
-    """
-
-    def __init__(self, device: int) -> None:
-        self.device = device
-        self._known: OrderedDict[Hashable, Any] = OrderedDict()
-        self._lock = threading.Lock()
-        self._side_stream: Any = None
-
-    def run(self, key: Hashable, issue: Callable[[int], None], stream: int) -> None:
-        with self._lock:
-            if key not in self._known:
-                self._known[key] = None
-                if len(self._known) > _MOST_STRETCHES:
-                    self._known.popitem(last=False)
-                return issue(stream)
-            self._known.move_to_end(key)
-            if self._known[key] is None:
-                self._known[key] = self.capture(issue)
-            self._known[key].replay()
-
-    def capture(self, issue: Callable[[int], None]) -> Any:
-        # `torch.cuda.graph` would empty the allocator's cache, and so change the addresses.
-        graph = torch.cuda.CUDAGraph()
-        self._side_stream = self._side_stream or torch.cuda.Stream(self.device)
-        with torch.cuda.stream(self._side_stream):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                issue(self._side_stream.cuda_stream)
-            finally:
-                graph.capture_end()
-        return graph
+    def stop_replaying(self) -> None:
+        """The rest of the call has sizes from data among its arguments, so it would seldom recur."""
 
 
 class ReplayingQueue(Queue):
@@ -86,7 +58,8 @@ class ReplayingQueue(Queue):
 
     def __init__(self, stream: int, graphs: Graphs) -> None:
         super().__init__(stream)
-        self._graphs = graphs
+        self.graph: Any = None  # of the latest stretch, if that has one
+        self._graphs, self._is_collecting = graphs, True
         self._keys: list[Hashable] = []
         self._work: list[tuple[Callable[..., Any], Sequence[int] | None, Sequence[Any], Any]] = []
 
@@ -97,12 +70,15 @@ class ReplayingQueue(Queue):
         arguments: Sequence[int],
         used: Sequence[Tensor],
     ) -> None:
+        if not self._is_collecting:
+            return super().launch(launcher, grid, arguments, used)
         self._keys.append((launcher, grid, arguments))
         self._work.append((launcher, grid, arguments, used))
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> None:
         if any(isinstance(x, Tensor) and x.get_device() != self._graphs.device for x in arguments):
-            self.flush()
+            self.stop_replaying()
+        if not self._is_collecting:
             return super().run(function, *arguments)
         self._keys.append((function, *map(_identity, arguments)))
         self._work.append((function, None, arguments, None))
@@ -121,7 +97,11 @@ class ReplayingQueue(Queue):
         if len(work) < _SHORTEST_STRETCH:
             issue(self.stream)
         else:
-            self._graphs.run((self.stream, *keys), issue, self.stream)
+            self.graph = self._graphs.run((self.stream, library_settings(), *keys), issue, self.stream)
+
+    def stop_replaying(self) -> None:
+        self.flush()
+        self._is_collecting = False
 
 
 def _identity(argument: Any) -> Hashable:

@@ -66,7 +66,7 @@ def segment_ids(call: Call, out: Tensor, offsets: Tensor) -> None:
     segment_ids_kernel(offsets.dtype)(call, total, (out, offsets), (total, length, length.bit_length()))
 
 
-@template(torch.int64, torch.int64, None, block=1024)
+@template(torch.int64, torch.int64, None, block=256)
 def checked_offsets_kernel(
     board: tl.tensor,
     out: tl.tensor,

@@ -1,7 +1,16 @@
 """Each decision of the GPU's scheduler. Refresh with EXPECTTEST_ACCEPT=1, then read the diff."""
 
+import pytest
 import torch
 from expecttest import assert_expected_inline
+
+from latebind.lowering import passes
+
+
+@pytest.fixture
+def unsplit(monkeypatch):
+    """Leaves out the chunks of long rows, which would double a kernel's loops."""
+    monkeypatch.setattr(passes, "split_long_rows", lambda program: None)
 
 
 def with_width(rows, width):
@@ -19,11 +28,18 @@ def test_a_map_has_a_lane_for_each_element(loop_ir):
 kernel map_0(in0: f32[], out0: f32[], n0, n1), BLOCK = 1024:
   first_row: index = index(block_number(0)) * BLOCK
   size0: index = index(n0 * n1)
-  one tile of BLOCK:
-    i0: indexxN = first_row + lane(BLOCK)
-    mask0: boolxN = i0 < size0
-    v0: f32xN = in0[i0 if mask0]
-    out0[i0 if mask0] = (v0 * 2) + 1
+  always0: bool = True
+  if (first_row + BLOCK) <= size0:
+    one tile of BLOCK:
+      i0: indexxN = first_row + lane(BLOCK)
+      v0: f32xN = in0[i0 if always0]
+      out0[i0 if always0] = (v0 * 2) + 1
+  else:
+    one tile of BLOCK:
+      i1: indexxN = first_row + lane(BLOCK)
+      mask0: boolxN = i1 < size0
+      v1: f32xN = in0[i1 if mask0]
+      out0[i1 if mask0] = (v1 * 2) + 1
 """,
     )
 
@@ -82,7 +98,7 @@ kernel map_0(in0: f32[], out0: f32[], n0, n1, n2), BLOCK = 64:
     )
 
 
-def test_blocks_share_the_columns_of_a_long_row(loop_ir):
+def test_blocks_share_the_columns_of_a_long_row(loop_ir, unsplit):
     texts = loop_ir("triton", lambda x: x / x.sum(1, keepdim=True), torch.randn(20, 9))
     assert_expected_inline(
         texts["map_0"],
@@ -231,7 +247,7 @@ host:
     )
 
 
-def test_a_segment_loop_runs_as_long_as_its_longest_lane(loop_ir):
+def test_a_segment_loop_runs_as_long_as_its_longest_lane(loop_ir, unsplit):
     def pooled(values, offsets):
         return torch.nested.nested_tensor_from_jagged(values, offsets).sum(1)
 

@@ -98,6 +98,8 @@ def ways(rule):
     codes, strings = _reach(rule.lower)
     routines = strings & set(ROUTINES)
     on_cpu, missing = "library" if routines else "native", routines & set(_triton._MISSING_ROUTINES)
+    if not all(ROUTINES[name].header for name in routines):
+        return "fallback", "library"
     if missing and any({"missing_routines", "Unsupported"} <= set(code.co_names) for code in codes):
         return on_cpu, "fallback"
     return on_cpu, "library" if routines - missing else "native"

@@ -258,7 +258,7 @@ CREATION = [
     ),
     lambda x: (torch.zeros_like(x), torch.ones_like(x), torch.full_like(x, 3), torch.empty_like(x).zero_()),
     lambda x, number: (
-        torch.empty(len(x), dtype=x.dtype).fill_(number),
+        torch.empty(len(x), dtype=x.dtype, device=x.device).fill_(number),
         torch.scalar_tensor(2, dtype=x.dtype),
     ),
     lambda x: (torch.arange(len(x)), torch.arange(len(x), -4, -3), torch.arange(0, len(x), 0.75)),
@@ -270,7 +270,7 @@ CREATION = [
         torch.linspace(count, -count, 7),
     ),
     lambda x: (torch.eye(len(x), dtype=x.dtype), torch.eye(3, len(x))),
-    lambda x: x + torch.tensor([1, 2, 3, 4, 5]),
+    lambda x: x + torch.tensor([1, 2, 3, 4, 5]).to(x.device),
     lambda table, count: (
         table[: count.item() // 2],
         table * count.item(),
@@ -306,7 +306,7 @@ PRODUCTS = [
         torch.addmm(x[:, :4], x, matrix, beta=2, alpha=3),
     ),
     lambda vector, x, row: torch.addmv(vector, x, row, beta=0),
-    lambda picks: torch._int_mm(picks.to(torch.int8), torch.full((3, 2), -100, dtype=torch.int8)),
+    lambda picks: torch._int_mm(picks.to(torch.int8), picks.new_full((3, 2), -100, dtype=torch.int8)),
     lambda cube, number: (torch.baddbmm(number, cube, cube.mT), torch.addbmm(number, cube, cube.mT)),
 ]
 

@@ -20,8 +20,13 @@ EXHAUSTIVE = os.environ.get("LATEBIND_TEST_EXHAUSTIVE") == "1"
 SENSITIVE_TO_DTYPE = ("arithmetic", "logic", "reductions", "order")
 # Their gradients are PyTorch's formulas over operators that have rows of their own.
 WITHOUT_BACKWARD_RULES = ("arithmetic", "logic", "order", "creation", "products", "complex", "linear_algebra")
-# Shared memory, Python's control flow, random numbers and quantised models do not fit in a row.
-TESTED_ELSEWHERE = ("aten::as_strided_scatter", "higher_order::latebind_", "latebind::python_math")
+# Shared memory, Python's control flow, a GPU's attention, random numbers and quantised models fit in no row.
+TESTED_ELSEWHERE = (
+    "aten::as_strided_scatter",
+    "higher_order::latebind_",
+    "latebind::python_math",
+    "latebind::attention_backward",
+)
 MODULES_TESTED_ELSEWHERE = (".clocks", ".dropout", ".random_numbers", ".quantised")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -61,7 +61,8 @@ class Target:
         """On a GPU, the kernels have been compiled already."""
         sources = [source] if source else [graph.source for graph in self.graphs if self.device == "cpu"]
         for kernel in (kernel for text in sources for kernel in self.kernels(text)):
-            key = re.sub(r"def \w+", "", kernel.function.src), kernel.elements, kernel.block
+            alone = kernel.function.fn.__globals__.get("alone", kernel.function)  # of several side by side
+            key = re.sub(r"def \w+", "", alone.src), kernel.elements, kernel.block, repr(kernel.constants)
             for architecture in () if key in _compiled_before else ARCHITECTURES:
                 assert kernel.compile(GPUTarget("cuda", architecture, 32)).asm["cubin"].startswith(b"\x7fELF")
             _compiled_before.add(key)

@@ -17,9 +17,11 @@ from latebind import _triton
 from latebind._pipeline import plan
 from latebind.codegen.triton import print_program
 from latebind.runtime_ext.gpu import call as call_module
+from latebind.runtime_ext.gpu import graphs as graphs_module
 from latebind.runtime_ext.gpu import kernel as kernel_module
 from latebind.runtime_ext.gpu import queues
 from latebind.runtime_ext.gpu.interpreter import interpret
+from latebind.runtime_ext.gpu.replay import Replayer
 
 
 def running_sums(x, weight):
@@ -60,15 +62,28 @@ def _tensor_at(address, dtype):
 
 
 @pytest.fixture
+def replays(monkeypatch):
+    """Stands in for CUDA's graphs, and lists each replay."""
+    replayed = []
+
+    def run_and_capture(issue):
+        issue(0)
+        return SimpleNamespace(replay=lambda: (replayed.append(issue), issue(0)))
+
+    recorder = SimpleNamespace(run_and_capture=run_and_capture)
+    monkeypatch.setattr(graphs_module, "recorder_for", lambda *_: recorder)
+    return replayed
+
+
+@pytest.fixture
 def compilations(interpreter, monkeypatch):
-    """Sends a program's work down the path of `reduce-overhead` on a GPU, and lists what is compiled."""
-    compiled, graphs = [], queues.Graphs(-1)
-    graphs.capture = lambda issue: SimpleNamespace(replay=lambda: issue(0))
+    """Sends a program's work down the path of a GPU's launches, and lists what is compiled."""
+    compiled, initialise = [], call_module.Call.__init__
 
     def compile_kernel(kernel, *how):
         def run(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *arguments):
             given = dict(zip(kernel.function.arg_names, arguments, strict=True))
-            constants = {name: given.pop(name) for name in ("BLOCK", "INDEX") if name in given}
+            constants = {name: given.pop(name) for name in kernel.function.arg_names if name.isupper()}
             pointers = list(map(_tensor_at, given.values(), kernel.elements))
             interpret(
                 kernel.function.fn, (x, y, z), [*pointers, *[*given.values()][len(pointers) :]], constants
@@ -77,13 +92,12 @@ def compilations(interpreter, monkeypatch):
         compiled.append(kernel)
         return SimpleNamespace(run=run, function=None, packed_metadata=None)
 
-    def call_on_device(setting, _):
-        call = call_module.Call(setting, queues.ReplayingQueue(0, graphs))
+    def as_on_a_device(call, *arguments):
+        initialise(call, *arguments)
         call.is_interpreted, call.device_index = False, -1
-        return call
 
     monkeypatch.setattr(kernel_module.Kernel, "compile", compile_kernel)
-    monkeypatch.setattr(_triton, "Call", call_on_device)
+    monkeypatch.setattr(call_module.Call, "__init__", as_on_a_device)
     return compiled
 
 
@@ -96,19 +110,88 @@ def test_no_size_compiles_a_kernel_again(interpreter, compilations):
     assert 0 < len(compilations) == len(set(compilations))
 
 
-def test_a_stretch_is_replayed_only_with_the_same_arguments():
-    issued, graphs = [], queues.Graphs(-1)
-    graphs.capture = lambda issue: SimpleNamespace(replay=lambda: issued.append("replay"))
-
+def test_a_stretch_is_replayed_only_with_the_same_arguments(replays):
     def launcher(stream, grid, arguments):
-        issued.append(arguments)
+        pass
 
+    graphs, counts = graphs_module.Graphs(-1), []
     for arguments in ((1,), (1,), (2,), (1,)):
         queue = queues.ReplayingQueue(0, graphs)
         for _ in range(2):
             queue.launch(launcher, (1, 1, 1), arguments, ())
         queue.flush()
-    assert issued == [(1,), (1,), "replay", (2,), (2,), "replay"]
+        counts.append(len(replays))
+    assert counts == [0, 0, 0, 1]
+
+
+@pytest.fixture
+def replaying(interpreter, compilations, replays, monkeypatch):
+    """Compiles as `reduce-overhead` does on a GPU, and counts the runs of the host program."""
+    memory, runs = {}, []
+
+    def allocating_alike(allocate):
+        """As the GPU's allocator does once a workload repeats. The stand-in graphs hold their tensors."""
+
+        def allocated(call, *arguments):
+            taken = vars(call).setdefault("taken", [])
+            taken.append(arguments)
+            return memory.setdefault(tuple(taken), allocate(call, *arguments))
+
+        return allocated
+
+    for name in ("scratch", "tensor"):
+        monkeypatch.setattr(call_module.Call, name, allocating_alike(getattr(call_module.Call, name)))
+    board = torch.zeros(64, dtype=torch.int64)
+    monkeypatch.setattr(call_module.Call.board, "func", lambda call: board.zero_())
+
+    def call(loaded, arguments):
+        def counted(*given):
+            runs.append(given)
+            return loaded._run(*given)
+
+        loaded._replayer = loaded._replayer or Replayer(counted, loaded._setting, -1)
+        return loaded._replayer([*arguments, *loaded._constants], 0)
+
+    monkeypatch.setattr(_triton.LoadedProgram, "__call__", call)
+    return interpreter.compile, runs
+
+
+def test_a_call_that_never_waits_is_replayed_without_its_host_program(replaying, replays):
+    def gathered(x, weight, index):
+        picked = (x @ weight).cumsum(0).sum(0)[index]
+        return picked, (x * 2).T[1:], len(x) + 1
+
+    (compile_, runs), (x, weight), index = replaying, calls(9)[0], torch.tensor([2, 0])
+    compiled = compile_(gathered)
+    for _ in range(6):
+        torch.testing.assert_close(compiled(x.normal_(), weight, index), gathered(x, weight, index))
+    assert (len(runs), len(replays)) == (3, 3)
+    with pytest.raises(IndexError):
+        compiled(x, weight, index.fill_(7))
+    other = calls(12)[0]
+    torch.testing.assert_close(compiled(*other, index.fill_(1)), gathered(*other, index))
+
+
+def test_work_that_has_a_size_from_data_is_not_captured(replaying, replays):
+    (compile_, runs), (x, weight) = replaying, calls(9)[0]
+    compiled = compile_(running_sums)
+    for _ in range(5):
+        torch.testing.assert_close(compiled(x, weight), running_sums(x, weight))
+    assert (len(runs), len(replays)) == (5, 2)  # only the filter, before its count is read
+
+
+def test_inside_a_users_graph_the_host_never_waits(interpreter, monkeypatch):
+    queue = queues.Queue(0, is_captured=True)
+    monkeypatch.setattr(queues, "Queue", lambda *_: queue)
+    take, x = interpreter.compile(lambda x, index: x[index]), torch.arange(3.0)
+    assert take(x, torch.tensor([2, 0])).tolist() == [2, 0]
+    assert interpreter.status_reads == 0
+    with pytest.raises(RuntimeError, match="a check in code that latebind compiled failed"):
+        take(x, torch.tensor([3, 0]))
+    with pytest.raises(
+        RuntimeError, match="cannot be captured in a CUDA graph, because the host has to read"
+    ):
+        interpreter.compile(lambda x: x[x > 0])(x)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ EXPECTED = {
     "jagged_self_attention": (0.05, 0),
     "spectrum": (0.01, 0),
     "image_token_merge": (1, 1),
-    "moe_experts": (0.1, 1),
+    "moe_experts": (0.1, 0),
     "length_regulator": (0.05, 1),
     "detection_postprocess": (0.05, 2),
 }

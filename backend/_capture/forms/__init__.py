@@ -3,6 +3,7 @@
 from latebind._capture.forms import (
     attention,
     broadcasting,
+    cuda,
     detection,
     fourier,
     grouped_products,
@@ -27,6 +28,7 @@ from latebind._capture.forms import (
 __all__ = [
     "attention",
     "broadcasting",
+    "cuda",
     "detection",
     "fourier",
     "grouped_products",

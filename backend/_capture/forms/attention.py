@@ -1,4 +1,4 @@
-"""Dense attention: one operator for inference on the CPU, else two matrix products and a softmax."""
+"""Dense attention: one operator on a GPU and for inference on the CPU, else two products and a softmax."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from latebind._capture.operators.attention import attention as fused_attention
 from latebind._capture.precision import autocast_operand, widened
 from latebind._capture.table import dense, form, replaces
-from latebind._torch_private.symbols import known
+from latebind._torch_private.symbols import is_late, known
 
 # The kernel has a query in each lane of a vector.
 _LEAST_FUSED_QUERIES = 4
@@ -52,6 +52,8 @@ def attention(
         return NotImplemented  # PyTorch reports these
     if not dropout_p and _can_fuse(query, key, value, mask, scale, enable_gqa):
         return _fused(query, key, value, mask, is_causal, scale).to(dtype)
+    if dropout_p and query.is_cuda and not is_late(query, key, value):
+        return NotImplemented  # Only PyTorch's fused kernel draws the numbers that eager does.
     if enable_gqa:
         key, value = (share_heads(x, query.shape[-3], -3) for x in (key, value))
     with torch.autocast(query.device.type, enabled=False):
@@ -64,10 +66,12 @@ def attention(
 
 
 def _can_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Any, shares_heads: bool) -> bool:
-    operands = [x for x in (q, k, v, mask) if x is not None]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+    without_gradient = (mask,) if q.is_cuda else (q, k, v, mask)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in without_gradient):
         return False
-    if not (q.is_cpu and q.is_floating_point() and 3 <= q.dim() == k.dim() == v.dim() <= 4):
+    if not ((q.is_cpu or q.is_cuda) and q.is_floating_point() and 3 <= q.dim() == k.dim() == v.dim() <= 4):
+        return False
+    if q.is_cuda and mask is not None and mask.dtype not in (torch.bool, q.dtype):
         return False
     # Batches and heads that might broadcast are left to the matrix products.
     same = [
@@ -78,13 +82,13 @@ def _can_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Any, 
         all(known(a == b) for a, b in same)
         and (mask is None or mask.dim() <= q.dim())
         and not isinstance(scale, torch.SymInt | torch.SymFloat)
-        and not (isinstance(q.shape[-2], int) and q.shape[-2] < _LEAST_FUSED_QUERIES)
+        and not (q.is_cpu and isinstance(q.shape[-2], int) and q.shape[-2] < _LEAST_FUSED_QUERIES)
     )
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
     rank = q.dim()
-    q, k, v = (widened(x)[(None,) * (4 - rank)] for x in (q, k, v))
+    q, k, v = ((widened(x) if x.is_cpu else x)[(None,) * (4 - rank)] for x in (q, k, v))
     if mask is not None:
         mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
         mask = mask.to(q.dtype)[(None,) * (4 - mask.dim())]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from latebind._capture.operators.recurrent import recurrent_layer
 from latebind._capture.precision import autocast_operand, widened
-from latebind._capture.table import Function, dense, form, replaces
+from latebind._capture.table import Function, dense, form, late_or_on_cuda, replaces
 from latebind._torch_private import builtins
 from latebind._torch_private.symbols import Size, read_size, require, require_all
 
@@ -156,18 +156,18 @@ def _gates(
     return F.linear(x, w_ih, b_ih), F.linear(hidden, w_hh, b_hh)
 
 
-@form(torch.lstm_cell)
+@form(torch.lstm_cell, when=late_or_on_cuda)
 def lstm_cell(
     input: Tensor, hx: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """PyTorch's cells compare the batch sizes in C++, which needs their values."""
+    """PyTorch's cells compare the batch sizes in C++, which needs their values. On CUDA they are opaque."""
     torch._check(input.shape[0] == hx[1].shape[0], lambda: "Input batch size doesn't match hidden batch size")
     admit, keep, candidate, emit = torch.add(*_gates(input, hx[0], w_ih, w_hh, b_ih, b_hh)).chunk(4, 1)
     memory = keep.sigmoid() * hx[1] + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * memory.tanh(), memory
 
 
-@form(torch.gru_cell)
+@form(torch.gru_cell, when=late_or_on_cuda)
 def gru_cell(
     input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> Tensor:

@@ -181,6 +181,12 @@ class ExpressionScheduler:
         schedule = self.value if all(isinstance(expr, Const) for expr in pair) else self.beside_tile
         return [schedule(expr, scope) for expr in pair]
 
+    def passed(self, expr: Expr, reader: Expr, scope: GpuScope) -> Term:
+        """A constant as a parameter, so that the tests for each expert's number are one kernel."""
+        if isinstance(expr, Const):
+            return self.parameters.number(reader, "given", terms.integer(int(expr.value)))
+        return self.value(expr, scope)
+
     def compute(self, expr: Expr, scope: GpuScope) -> Term:
         match expr:
             case Affine((), constant):
@@ -248,6 +254,8 @@ class ExpressionScheduler:
         if function == "isnan":
             operand = self.named(arguments[0], scope)
             return terms.predicate("ne", operand, operand)
+        if function == "eq" and self.parameters.host.is_side_by_side and arguments[0].dtype == torch.int64:
+            return Call(function, [self.passed(each, expr, scope) for each in arguments], expr.dtype)
         # An exact division of floats is a function, which takes no weak literal.
         is_operator = function in INFIX and not (function == "div" and expr.dtype == torch.float32)
         if is_operator or function in ("minimum", "maximum"):

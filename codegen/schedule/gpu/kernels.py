@@ -43,12 +43,13 @@ from latebind.codegen.schedule.nests import Nest, Write
 from latebind.lowering.analysis import placement
 from latebind.lowering.analysis.accesses import with_addresses
 from latebind.lowering.tensor_ir import dtypes, ir, sizes
-from latebind.lowering.tensor_ir.expr import Expr, Load, Var
+from latebind.lowering.tensor_ir.expr import Expr, Index, Load, Reduce, Require, Var, walk
 from latebind.lowering.tensor_ir.sizes import Size
 from latebind.lowering.tensor_ir.values import Storage
 
 # The host cuts a scan or a filter into no more parts than one tile has lanes.
 _PARTS = TILE
+_VECTOR = 8  # elements of half precision in the widest load
 
 
 @dataclass(frozen=True)
@@ -124,13 +125,62 @@ class KernelScheduler(ReductionScheduler):
             self._writes(0, self.root)
             return KernelBody(self.parameters, self.root.body)
         block, rows = self._lanes(groups, TILE, self.root), tiling.length_of(groups[0])
+        if len(groups) == 2 and tiling.checked_depth(self.nest) and not self.nest.writes_at(0):
+            return self._checked_rows(*groups)
         has_totals = any(self.nest.depth_of(write) == 0 for write in self.nest.writes)
         if has_totals:
             self._writes(0, self.root)
-        with self._rows(groups[0], block) as scope:
-            self._loops(groups[1:], len(groups[0]), scope)
+        if self._streams(groups):
+            self._whole_blocks_apart(groups[0], block)
+        else:
+            with self._rows(groups[0], block) as scope:
+                self._loops(groups[1:], len(groups[0]), scope)
         rows = sizes.maximum(rows, 1) if has_totals else rows
         return KernelBody(self.parameters, self.root.body, block, rows, self.columns)
+
+    def _checked_rows(self, rows: Group, columns: Group) -> KernelBody:
+        """Tests the condition and checks the indices once for each row."""
+        lanes = tiling.lanes_for(tiling.length_of(columns), tiling.UNKNOWN_CHECKED_WIDTH)
+        height = max(tiling.CHECKED_ROWS, tiling.LEAST_TILE // lanes)
+        block = min(tiling.lanes_for(tiling.length_of(rows), height), height, TILE // lanes)
+        with self._rows(rows, block) as scope:
+            steps = self._steps(tiling.length_of(columns), lanes, scope)
+            kept = self.branch(
+                self.nest.writes[0].where, scope
+            )  # Only a scatter has one, and it has one write.
+            frames = placement.loops_over(columns)
+            with self.tile_loop(kept, frames, lanes, axis_of(lanes), steps) as (inner, offsets):
+                self._enter(columns, position_sum(*offsets), inner)
+                for write in self.nest.writes_at(len(self.nest.vars)):
+                    self._write(write, inner)
+            self._writes(len(rows), scope)
+        return KernelBody(self.parameters, self.root.body, block, tiling.length_of(rows), self.columns)
+
+    def _streams(self, groups: Sequence[Group]) -> bool:
+        """Whether it is a plain map along one loop, whose length may end inside a vector."""
+        if len(self.nest.vars) != 1 or not isinstance(self.nest.op, ir.Map):
+            return False
+        if any(isinstance(each, Reduce | Index | Require) for each in walk(self.nest.expressions)):
+            return False
+        return sizes.exact_quotient(tiling.length_of(groups[0]), sizes.size(_VECTOR)) is None
+
+    def _whole_blocks_apart(self, group: Group, block: int) -> None:
+        """Triton moves whole vectors only where no mask can divide one, so full blocks have none."""
+        first_row, length = self._first_row(group), self.narrow_size(tiling.length_of(group))
+        sides = []
+        for is_whole in (True, False):
+            with self.tile_loop(self.root, placement.loops_over(group), block, BLOCK, None) as (
+                scope,
+                offsets,
+            ):
+                self._enter(group, position_sum(first_row, *offsets), scope)
+                if is_whole:
+                    scope.lanes.conditions.clear()
+                self._writes(len(group), scope)
+            sides.append([self.root.body.pop()])
+        self.root.body.append(
+            statements.If(terms.predicate("le", position_sum(first_row, BLOCK), length), *sides)
+        )
 
     def _lanes(self, groups: Sequence[Group], unknown: int, scope: GpuScope) -> int:
         """The width of the first group's loop, which leaves room for those inside it."""
@@ -144,15 +194,20 @@ class KernelScheduler(ReductionScheduler):
 
     @contextlib.contextmanager
     def _rows(self, group: Group, block: int) -> Iterator[GpuScope]:
-        """The loop that the grid runs. It is launched for a bound, and the blocks beyond the size exit."""
+        """The loop that the grid runs."""
+        first_row = self._first_row(group)
+        with self.tile_loop(self.root, placement.loops_over(group), block, BLOCK, None) as (scope, offsets):
+            self._enter(group, position_sum(first_row, *offsets), scope)
+            yield scope
+
+    def _first_row(self, group: Group) -> Local:
+        """The grid is launched for a bound, and the blocks beyond the size exit."""
         root, length = self.root, tiling.length_of(group)
         first_row = root.let_unnumbered("first_row", _times(Cast(_block_number(), INDEX), BLOCK))
         if not length.free_symbols.isdisjoint(self.parameters.host.slots):
             is_beyond = terms.predicate("le", self.narrow_size(length), first_row)
             root.body.append(statements.ReturnIf([is_beyond]))
-        with self.tile_loop(root, placement.loops_over(group), block, BLOCK, None) as (scope, offsets):
-            self._enter(group, position_sum(first_row, *offsets), scope)
-            yield scope
+        return first_row
 
     def _enter(self, group: Group, flat: Term, scope: GpuScope) -> None:
         """Gives the variables of a group their values, from the flat position of each lane."""

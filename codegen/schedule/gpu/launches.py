@@ -43,6 +43,8 @@ class LaunchScheduler(HostScheduler):
         self.slots: dict[Symbol, int] = {}
         # Whether a launch may have failed since the host last looked.
         self.may_have_failed = False
+        # Whether the launches are being scheduled to share one. Their kernels must then print alike.
+        self.is_side_by_side = False
         # Definitions and checks for the device, which one kernel runs before the next launch or read.
         self.waiting: list[Posting | ir.Check] = []
         self._released: list[Storage] = []  # memory that only those still read
@@ -168,7 +170,7 @@ class LaunchScheduler(HostScheduler):
     def launch(self, kind: str, body: KernelBody, op: ir.Op | None = None, in_parts: bool = False) -> None:
         """Launches a lane for each row or, if `in_parts`, a block for each part of the last `Cut`."""
         parameters = body.parameters
-        guard = [ReturnIf([_has_failed(parameters)])] if self.may_have_failed else []
+        guard = [ReturnIf([_has_failed(parameters)])] if self.may_have_failed or self.is_side_by_side else []
         arguments: dict[Buffer | Local, host.Argument] = {}
         arguments.update(parameters.buffers.items())
         arguments.update(parameters.numbers.items())

@@ -19,6 +19,7 @@ class Host(Protocol):
 
     # The board's slot for each size that the host does not know.
     slots: dict[Symbol, int]
+    is_side_by_side: bool
 
     def is_number(self, value: Value) -> bool:
         """Whether it is a scalar that the host holds."""

@@ -13,26 +13,42 @@ from latebind.codegen.schedule.nests import Nest
 from latebind.lowering.analysis.accesses import jumps
 from latebind.lowering.analysis.placement import Loop
 from latebind.lowering.tensor_ir import sizes
-from latebind.lowering.tensor_ir.expr import Expr, Load, Reduce, Var, loads, walk
+from latebind.lowering.tensor_ir.expr import Expr, Index, Load, Reduce, Var, loads, walk
 from latebind.lowering.tensor_ir.sizes import Size
 
-TILE = 1024
+TILE, LEAST_TILE = 1024, 256
 _UNKNOWN_ROW, _UNKNOWN_SEGMENT = 256, 32
 # A reduction down columns leaves most lanes to the columns, which lie side by side in memory.
 _DOWN_COLUMNS = 16
+# For rows that an index picks. A thread checks the index of each row that it touches, so the tile is low.
+CHECKED_ROWS, UNKNOWN_CHECKED_WIDTH = 8, 32
 
 Group = tuple[Var, ...]
 
 
 def groups_of(nest: Nest, variables: Sequence[Var]) -> list[Group]:
-    """Cuts the loops wherever the outer ones have work of their own. Each group runs as one flat loop."""
-    cuts = {nest.depth_of(write) for write in nest.writes}
+    """Cuts the loops wherever the outer ones have a reduction or a check of their own.
+
+    Each group runs as one flat loop.
+    """
+    cuts = {checked_depth(nest), *map(nest.depth_of, nest.writes)}
     for expr, contexts in nest.placements.items():
         for context in contexts if isinstance(expr, Reduce) else ():
             own = [frame.var for frame in context if isinstance(frame, Loop)]
             cuts.add(len(own) if own == list(nest.vars[: len(own)]) else 0)
     ends = sorted({0, len(variables), *(cut for cut in cuts if cut < len(variables))})
     return [tuple(variables[start:stop]) for start, stop in itertools.pairwise(ends)]
+
+
+def checked_depth(nest: Nest) -> int:
+    """For a gather or a scatter of whole rows: how many loops its indices and its condition depend on."""
+    parts = list(walk(nest.expressions))
+    indices = [each for each in parts if isinstance(each, Index)]
+    if not indices or any(isinstance(each, Reduce) for each in parts):
+        return 0
+    outer = [*indices, *(write.where for write in nest.writes)]
+    depth = max((var.level + 1 for each in outer for var in each.free), default=0)
+    return depth if depth < len(nest.vars) else 0
 
 
 def length_of(group: Group) -> Size:
