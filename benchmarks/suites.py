@@ -15,7 +15,7 @@ SUITES = ("first", "inference", "overhead", "selectivity", "size", "training", "
 OVERHEAD = "positive_sum"
 PROGRAMS = {**WORKLOADS, OVERHEAD: SMALLEST, **APPLICATIONS}
 SHARES, SCALES = (0.001, 0.01, 0.1, 0.5, 1.0), (0.1, 1, 10)
-_TRAINED = (
+TRAINED = (
     "graph_edge_filter",
     "ignored_label_loss",
     "length_regulator",
@@ -58,7 +58,7 @@ def points_of(name: str) -> Iterator[Point]:
     if name == "jagged_attention_pool":
         for label, lengths in _ROW_LENGTHS.items():
             yield Point("skew", label, functools.partial(_one_batch, lengths), ("compile",), _pool_each_row)
-    if name in _TRAINED:
+    if name in TRAINED:
         yield Point("training", "", calls, ("compile",))
 
 
