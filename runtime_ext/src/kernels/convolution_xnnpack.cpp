@@ -97,7 +97,8 @@ struct BandedConvolution {
     const i64 lines = input.size[2 + axis], line = in_line();
     const i64 first = greater(0, needed.first), last = lesser(lines, needed.first + needed.lines);
     const f32* from = input.data + (image * lines + first) * line;
-    if (last - first != needed.lines || !xnnpack::can_over_read(from + needed.lines * line)) {
+    const i64 following = ((input.size[0] - image) * lines - last) * line * i64(sizeof(f32));
+    if (last - first != needed.lines || following < xnnpack::kOverRead) {
       const i64 present = greater(0, last - first), before = lesser(first - needed.first, needed.lines);
       memset(padded, 0, before * line * sizeof(f32));
       memcpy(padded + before * line, from, present * line * sizeof(f32));

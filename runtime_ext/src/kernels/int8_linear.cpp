@@ -43,7 +43,7 @@ void run_linear(lb_host* host, const Layer& l, const Constants& constants, Weigh
         for (i64 row = 0; row < rows + xnnpack::kExtraSampleScales; ++row)
           scales[row] = l.scale_of(lesser(first + row, m - 1));
       const i8* from = l.input + first * k;
-      if ((m - first - rows) * k < xnnpack::kOverRead && !xnnpack::can_over_read(from + rows * k))
+      if ((m - first - rows) * k < xnnpack::kOverRead)
         from = static_cast<const i8*>(memcpy(own + scale_bytes + float_bytes, from, rows * k));
       void* const place = l.out_at(first * n + slice * width);
       size_t workspace = 0;

@@ -41,18 +41,16 @@ void multiply_in_xnnpack(lb_host* host, gemm::Batch<f32> batch, WeightCache& cac
   gemm::Product<f32>& p = batch.first;
   const i64 m = p.m, n = p.n, k = p.k;
 
-  // An operator's input stride is fixed, so other layouts are copied, as is an input that ends a page.
-  bool direct = p.a.column_stride == 1 && (p.a.row_stride == k || m == 1);
-  for (i64 index = 0; direct && index < batch.count; ++index)
-    direct = xnnpack::can_over_read(batch[index].a.data + m * k);
-  const Scratch<f32> dense(host, direct ? 0 : batch.count * m * k);
-  if (!direct) {
-    for (i64 index = 0; index < batch.count; ++index)
-      copy_matrix(dense + index * m * k, k, batch[index].a, m, k);
-    p.a = {dense, k, 1}, batch.a_stride = m * k;
-  }
-
+  // An operator's input stride is fixed, so other layouts are copied. Of the rest, only the last strips are.
   constexpr i64 kRowMultiple = 6;
+  const bool is_dense = p.a.column_stride == 1 && p.a.row_stride == k;
+  const i64 last_rows = ceil_div(xnnpack::kOverRead, k * sizeof(f32));
+  const i64 in_place = is_dense ? greater(m - last_rows, 0) / kRowMultiple * kRowMultiple : 0;
+  const i64 copied = m - in_place;
+  const Scratch<f32> copies(host, batch.count * copied * k);
+  for (i64 index = 0; index < batch.count; ++index)
+    copy_matrix(copies + index * copied * k, k, batch[index].block(in_place, copied, 0, n).a, copied, k);
+
   const i64 width = 64 * greater(1, 128 / k), slices = ceil_div(n, width), strips = ceil_div(m, kRowMultiple);
   const i64 matrices = batch.matrices();
   const auto packed =
@@ -65,10 +63,11 @@ void multiply_in_xnnpack(lb_host* host, gemm::Batch<f32> batch, WeightCache& cac
   parallel_for(host, batch.threads(host), batch.count * slices * strips, 1, [&](i64 begin, i64 end, int) {
     for (i64 task = begin, taken; task < end; task += taken) {
       const i64 slice = task / strips, row = task % strips * kRowMultiple, column = slice % slices * width;
-      taken = lesser(end - task, strips - task % strips);
+      taken = lesser(end - task, (row < in_place ? in_place / kRowMultiple : strips) - task % strips);
       const i64 rows = lesser(taken * kRowMultiple, m - row), columns = lesser(width, n - column);
-      run_slice(api, packed->pools[slice % (matrices * slices)],
-                batch[slice / slices].block(row, rows, column, columns));
+      auto part = batch[slice / slices].block(row, rows, column, columns);
+      if (row >= in_place) part.a = {copies + (slice / slices * copied + row - in_place) * k, k, 1};
+      run_slice(api, packed->pools[slice % (matrices * slices)], part);
       epilogue.apply(p.out, n, {slice / slices * m + row, rows, column, columns});
     }
   });

@@ -54,16 +54,15 @@ struct Api {
 };
 
 constexpr f32 kUnbounded = __builtin_inff();
-constexpr int kOverRead = 16;  // bytes that XNNPACK may read past an input
+// The bytes that XNNPACK may read past an input. With memory tagging that faults even within a page, so the end
+// of an input is always copied to scratch memory, which is padded.
+constexpr int kOverRead = 16;
 
 // Null if the host has no XNNPACK.
 const Api* find(lb_host* host);
 const Api& require(lb_host* host);
 
 void check(Status status);
-
-// Whether the over-read past an input that ends here stays on the input's last page.
-inline bool can_over_read(const void* end) { return (uintptr_t(end) - 1) % 4096 + kOverRead < 4096; }
 
 // An operator serves one thread at a time. This lends out copies of one, which share its packed weights.
 class OperatorPool : public OnHeap {
