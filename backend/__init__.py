@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from latebind._package.building import package
     from latebind._package.container import PackageError
     from latebind._package.loading import load
+    from latebind._package.sources import to_sources
     from latebind._profile import profile
     from latebind.lowering.errors import CaptureError, CompileError
 
@@ -32,6 +33,7 @@ __all__ = [
     "package",
     "profile",
     "to_executorch",
+    "to_sources",
 ]
 
 # Imported on first use, so that a program pays only for the parts that it needs.
@@ -45,6 +47,7 @@ _MODULES = {
     "package": "latebind._package.building",
     "profile": "latebind._profile",
     "to_executorch": "latebind._mobile.converting",
+    "to_sources": "latebind._package.sources",
 }
 
 

@@ -13,7 +13,7 @@ import latebind
 from latebind._mobile import pte
 from latebind._package import container, files, summary
 
-_SOURCE_SUFFIXES = (".cpp", ".h", ".cmake", ".txt")
+_SOURCE_SUFFIXES = (".cpp", ".h", ".cmake", ".swift", ".txt")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,6 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--target", default="cpu", help="cpu (the default), aarch64 or cuda")
     command.add_argument(
+        "--sources",
+        action="store_true",
+        help="write a folder of C++; default: the program's name, with -sources",
+    )
+    command.add_argument(
         "--capacity",
         action="append",
         type=_capacity,
@@ -67,7 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(command=_run)
 
-    command = commands.add_parser("runtime", help="write the C header and library that run packages")
+    command = commands.add_parser(
+        "runtime", help="write the C library and the NumPy module that run packages"
+    )
     command.add_argument("-o", "--output", type=Path, required=True, help="a folder")
     command.add_argument("--target", default="cpu", choices=["cpu", "aarch64"])
     command.set_defaults(command=_runtime)
@@ -94,6 +101,13 @@ def _compile(options: argparse.Namespace) -> None:
     from latebind._package.building import package
     from latebind._package.saved_programs import load_program
 
+    if options.sources:
+        if options.capacity or options.target != "cpu":
+            raise ValueError("--sources takes no --capacity or --target; its C++ is for any processor")
+        folder = options.output or options.program.parent / f"{options.program.stem}-sources"
+        _check_outputs([folder / "model.weights"] if folder.is_dir() else [], [options.program])
+        print(latebind.to_sources(load_program(options.program), folder))
+        return
     output = options.output or options.program.parent / f"{options.program.stem}.lbp"
     if options.capacity and output.suffix != ".pte":
         raise ValueError("--capacity is for a .pte; the outputs of a package need none")
@@ -137,7 +151,11 @@ def _runtime(options: argparse.Namespace) -> None:
     from latebind._package import cpu_code, machines
 
     library = cpu_code.c_library(machines.for_target(options.target))
-    sources = {"include/latebind/package.h": runtime_ext.C_PACKAGE_HEADER, "lib/liblatebind.so": library}
+    sources = {
+        "include/latebind/package.h": runtime_ext.C_PACKAGE_HEADER,
+        "lib/liblatebind.so": library,
+        "python/latebind_runtime.py": runtime_ext.NUMPY_MODULE,
+    }
     for name, source in sources.items():
         path = options.output / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Sequence
@@ -62,7 +63,9 @@ def build_python_host(toolchain: Toolchain, source: Path) -> Path:
             advice="Install them (on Debian or Ubuntu: apt install python3-dev).",
         )
     flags = [f"-I{headers}", f'-DPYTHON_ABI="{sysconfig.get_config_var("SOABI")}"']
-    return toolchain.shared_library(source.read_text(encoding="utf-8"), flags, beside=runtime_ext.SOURCES)
+    # Python's functions are found when it is imported, which Apple's linker has to be told.
+    linked = ["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []
+    return toolchain.shared_library(source.read_text(encoding="utf-8"), flags, runtime_ext.SOURCES, linked)
 
 
 def _import_host(library: Path) -> ModuleType:

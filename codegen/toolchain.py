@@ -10,6 +10,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,9 +21,10 @@ from latebind.codegen.needs import Needs
 from latebind.lowering.errors import CompileError, SetupError
 
 # Integers wrap and floats are not contracted, so that results are eager's.
-_FLAGS = (
-    "-std=c++17 -O2 -fPIC -fwrapv -fno-math-errno -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden"
-)
+_EXACT = ("-fwrapv", "-fno-math-errno", "-ffp-contract=off", "-fno-strict-aliasing")
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", *_EXACT, "-fvisibility=hidden")
+# For others' projects, whose own flags may say the opposite. Even a debug build is optimised.
+PORTABLE_FLAGS = ("-O2", "-fno-fast-math", *_EXACT, "-fexceptions")
 _INCLUDED = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 _OUT_OF_ROOM = {errno.ENOSPC: "No space left on device", errno.EDQUOT: "quota exceeded"}
 
@@ -35,15 +37,40 @@ class Runtime:
     kernels: Path
     eigen: Callable[[], Path]  # It is looked for only when a kernel includes it.
 
+    def files_for(self, source: str, beside: Path, needs: Needs | None = None) -> list[Path]:
+        """The runtime's headers and sources that building `source` takes."""
+        headers = needs.headers if needs else _includes(source)
+        return self.dependencies(headers, [self.include, beside])
+
+    def dependencies(self, headers: Sequence[str], folders: Sequence[Path]) -> list[Path]:
+        """These headers, those that they reach, and the kernel sources that define what they declare."""
+        found: list[Path] = []
+        pending = [headers]
+        while pending:
+            for name in pending.pop():
+                candidates = [folder / name for folder in (*folders, self.kernels)]
+                if name.startswith("latebind/"):
+                    candidates.append(self.kernels / Path(name).with_suffix(".cpp").name)
+                new = [path for path in dict.fromkeys(candidates) if path not in found and path.is_file()]
+                found += new
+                pending += (_includes(_read(path)) for path in new)
+        return found
+
 
 @dataclass(frozen=True)
 class Toolchain:
     command: tuple[str, ...]
     runtime: Runtime
     is_portable: bool = False  # Its libraries go into files, and are not loaded from the cache.
+    always_linked: tuple[str, ...] = ()
 
     @staticmethod
     def for_this_machine(runtime: Runtime) -> Toolchain:
+        if sys.platform == "win32":
+            raise SetupError(
+                "latebind does not support torch.compile on Windows.",
+                advice="Use WSL. To ship a model, build what latebind.to_sources writes with MinGW.",
+            )
         chosen = shlex.split(os.environ.get("CXX", ""))
         found = next(filter(None, map(shutil.which, chosen[:1] or ["g++", "clang++", "c++"])), None)
         if found is None:
@@ -54,7 +81,7 @@ class Toolchain:
             )
         native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
         # Flags in CXX come last, so that they win.
-        return Toolchain((found, *_FLAGS.split(), native, *chosen[1:]), runtime)
+        return Toolchain((found, *_FLAGS, native, *chosen[1:]), runtime)
 
     def portable(self, level: str) -> Toolchain:
         """Builds stripped code for every processor of an `-march` level, whatever CXX asks for."""
@@ -74,9 +101,10 @@ class Toolchain:
         `beside` holds its own headers, and `linked` are more arguments for the linker. Generated code comes
         with its `needs`. A handwritten file needs what it includes.
         """
+        linked = [*linked, *self.always_linked]
         needs = needs or Needs(_includes(source))
         folders = [self.runtime.include, *([beside] if beside else [])]
-        files = self._dependencies(needs.headers, folders)
+        files = self.runtime.dependencies(needs.headers, folders)
         kernels = [path for path in files if path.suffix == ".cpp"]
         flags = [*flags, *(f"-I{folder}" for folder in folders)]
         cores = _cores()
@@ -88,7 +116,7 @@ class Toolchain:
 
             def compile_part(part: int) -> Path:
                 built = library.with_suffix(f".{part}.o")
-                self._run(*flags, f"-DLB_PARTS={parts}", f"-DLB_PART={part}", "-c", main, "-o", built)
+                self.run(*flags, f"-DLB_PARTS={parts}", f"-DLB_PART={part}", "-c", main, "-o", built)
                 return built
 
             with ThreadPoolExecutor(cores) as pool:
@@ -97,7 +125,7 @@ class Toolchain:
                     pool.map(functools.partial(self._kernel_object, with_f64=with_f64), kernels),
                 )
                 objects = [*own, *kernel_objects]
-            self._run("-shared", *objects, *linked, "-o", library, "-ldl", "-lpthread")
+            self.run("-shared", *objects, *linked, "-o", library, "-ldl", "-lpthread")
 
         key = self._key(source, files, [*flags, *linked, f"float64={with_f64}"])
         library = cache.cached(f"{key}.so", build)
@@ -109,38 +137,20 @@ class Toolchain:
 
         def build(built: Path) -> None:
             built.with_suffix(".cpp").write_text(source, encoding="utf-8")
-            self._run(*flags, "-c", built.with_suffix(".cpp"), "-o", built)
+            self.run(*flags, "-c", built.with_suffix(".cpp"), "-o", built)
 
-        return cache.cached(f"{self._key(source, self.files_for(source, beside), flags)}.o", build)
-
-    def files_for(self, source: str, beside: Path, needs: Needs | None = None) -> list[Path]:
-        """The runtime's headers and sources that building `source` takes."""
-        headers = needs.headers if needs else _includes(source)
-        return self._dependencies(headers, [self.runtime.include, beside])
+        return cache.cached(f"{self._key(source, self.runtime.files_for(source, beside), flags)}.o", build)
 
     def _kernel_object(self, path: Path, with_f64: bool) -> Path:
         source = _read(path)
         flags = ["-DLB_NO_FLOAT64"] if "LB_FOR_FLOATS" in source and not with_f64 else []
-        headers = [file for file in self.files_for(source, path.parent) if file.suffix != ".cpp"]
-        flags += ["-isystem", str(self.runtime.eigen())] if uses_eigen(headers) else []
+        headers = [file for file in self.runtime.files_for(source, path.parent) if file.suffix != ".cpp"]
+        if uses_eigen(headers):  # Its assertions would quote their paths.
+            flags += ["-isystem", str(self.runtime.eigen()), f"-ffile-prefix-map={self.runtime.eigen()}=."]
         name = f"{path.stem}-{self._key(source, headers, flags)}.o"
         return cache.cached(
-            name, lambda built: self._run(*flags, f"-I{self.runtime.include}", "-c", path, "-o", built)
+            name, lambda built: self.run(*flags, f"-I{self.runtime.include}", "-c", path, "-o", built)
         )
-
-    def _dependencies(self, headers: Sequence[str], folders: Sequence[Path]) -> list[Path]:
-        """These headers, those that they reach, and the kernel sources that define what they declare."""
-        found: list[Path] = []
-        pending = [headers]
-        while pending:
-            for name in pending.pop():
-                candidates = [folder / name for folder in (*folders, self.runtime.kernels)]
-                if name.startswith("latebind/"):
-                    candidates.append(self.runtime.kernels / Path(name).with_suffix(".cpp").name)
-                new = [path for path in dict.fromkeys(candidates) if path not in found and path.is_file()]
-                found += new
-                pending += (_includes(_read(path)) for path in new)
-        return found
 
     def _key(self, source: str, files: Sequence[Path], flags: Sequence[str]) -> str:
         # The compiler is told apart by its file, so that a warm cache starts no process.
@@ -149,7 +159,7 @@ class Toolchain:
         settings = (flag for flag in flags if not flag.startswith("-I"))
         return cache.key_of(compiler, _processor(), *settings, source, *map(_read, files))
 
-    def _run(self, *arguments: str | Path) -> None:
+    def run(self, *arguments: str | Path) -> None:
         in_english = os.environ | {"LC_ALL": "C"}
         try:
             result = subprocess.run(

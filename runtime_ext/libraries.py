@@ -21,12 +21,14 @@ def xnnpack_path() -> Path | None:
     Open it with ``RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND``, so that it keeps its own pthreadpool and cpuinfo
     when libtorch has exported others, and never close it. The kernels call ``xnn_initialize`` themselves.
     """
-    return _package_file("executorch", "lib/libexecutorch_backend_xnnpack.so")
+    return _package_file(
+        "executorch", "lib/libexecutorch_backend_xnnpack.so", "lib/libexecutorch_backend_xnnpack.dylib"
+    )
 
 
 def executorch_folder() -> Path | None:
     """The wheel's folder, which holds ``include`` and ``lib``."""
-    runtime = _package_file("executorch", "lib/libexecutorch.so")
+    runtime = _package_file("executorch", "lib/libexecutorch.so", "lib/libexecutorch.dylib")
     return runtime and runtime.parents[1]
 
 
@@ -36,7 +38,7 @@ def blas_path() -> Path | None:
     Open it after importing torch, with ``RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD``, and search it with ``dlsym``,
     which also covers a BLAS that it links to.
     """
-    return _package_file("torch", "lib/libtorch_cpu.so")
+    return _package_file("torch", "lib/libtorch_cpu.so", "lib/libtorch_cpu.dylib")
 
 
 def eigen_folder() -> Path:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import platform
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,10 @@ from latebind._export.flatten import FlatProgram
 from latebind._mobile import delegate, output_planning, pte, schema
 from latebind._package import building, container, cpu_code, machines, summary, undo
 from latebind.codegen.cpp import CppProgram, print_program
-from latebind.lowering.errors import CompileError
+from latebind.lowering.errors import CompileError, SetupError
 from latebind.lowering.tensor_ir import ir
+
+_NOT_IN_KOTLIN = ("bool", "int16", "bfloat16", "complex64", "complex128")
 
 
 @_progress.stage("building for ExecuTorch")
@@ -30,9 +34,9 @@ def to_executorch(
 ) -> Path:
     """Compiles `program` for ExecuTorch, and reports on stderr what memory it planned.
 
-    For "model.pte" it also writes "libmodel.so", which holds the code, and "model-sources/", a CMake project
-    that builds that library with any other toolchain. A dict of programs from one model gives a method for
-    each, and these share their weights and state.
+    For "model.pte" it also writes "libmodel.so", which holds the code, and "model-sources/", which builds
+    that library with CMake or Swift. Where the library cannot be built, it warns and writes the rest. A dict
+    of programs from one model gives a method for each, and these share their weights and state.
 
     An output has room for its proven bound. `capacity` is the room for those that have none, in rows: the
     product of the sizes that vary. A dict sets it by the output's name, with `None` for the rest.
@@ -43,7 +47,6 @@ def to_executorch(
     if target not in machines.TARGETS:
         problem = f"latebind cannot convert for target={target!r}, which is not available."
         raise CompileError(problem, advice='Use "cpu", for machines of this architecture, or "aarch64".')
-    machine = machines.for_target(target)
 
     with building.own_errors():
         flats, blobs = building.flatten_together(programs), container.Blobs()
@@ -55,28 +58,54 @@ def to_executorch(
         for method, each in zip(methods, lowered, strict=True):
             method["delegate"] = _for_delegate(method["signature"], each, capacities)
         manifest = building.manifest_of(methods, list(programs) if version == pte.NAMED_METHODS else None)
-        model = delegate.Model(machine, printed, methods, version)
-        code = model.build().read_bytes()
+        model = delegate.Model(printed, methods, version)
         library, sources = pte.library_beside(path), pte.sources_beside(path)
-        manifest["architecture"] = machine.architecture
-        manifest["delegate"] |= {
-            "version": version,
-            "model": model.id,
-            "level": model.level,
-            "library": library.name,
-            "library_fingerprint": pte.fingerprint(code),
-            "sources": sources.name,
-        }
+        manifest["delegate"] |= {"version": version, "model": model.id}
+        manifest["delegate"] |= {"library": library.name, "sources": sources.name}
+        code = _build_where_possible(model, target, manifest)
         payload = container.serialise(manifest, blobs)
         size = sum(map(len, payload))
         plan = schema.program(manifest, size)
         files = {path: [pte.head(plan, size), *payload]}
-        files[library] = [code]
+        files |= {} if code is None else {library: [code]}
         for name, text in model.project(path.stem).items():
             files[sources / name] = [text]
     container.write_together(files)
+    _warn_of_kotlin(outputs)
     print(summary.conversion_report(path, manifest), file=sys.stderr)
     return path
+
+
+def _build_where_possible(model: delegate.Model, target: str, manifest: container.Json) -> bytes | None:
+    """The library, which it describes in the manifest."""
+    try:
+        machine = machines.for_target(target)
+        machines.installed_executorch()
+    except SetupError as error:
+        warnings.warn(
+            f"{manifest['delegate']['library']} is left out; build it from its sources. {error}", stacklevel=4
+        )
+        manifest["architecture"] = platform.machine() if target == "cpu" else target
+        manifest["delegate"]["level"] = "any processor"
+        return None
+    code = model.build(machine).read_bytes()
+    manifest["architecture"] = machine.architecture
+    manifest["delegate"] |= {"level": machine.usual_level, "library_fingerprint": pte.fingerprint(code)}
+    return code
+
+
+def _warn_of_kotlin(outputs: Sequence[container.Json]) -> None:
+    unreadable = [
+        f"{each['name']} ({each['dtype']})"
+        for each in outputs
+        if each["dtype"] in _NOT_IN_KOTLIN and not each["is_number"]
+    ]
+    if unreadable:
+        warnings.warn(
+            f"ExecuTorch's Android library cannot hand these outputs to Kotlin: {', '.join(unreadable)}."
+            " For Android, return them as uint8, int32 or float32.",
+            stacklevel=4,
+        )
 
 
 def _compile(

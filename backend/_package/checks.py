@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from latebind._boundary import dense
@@ -29,6 +30,8 @@ def resolve(
         if not -(2**63) <= (number := operator.index(value)) < 2**63:
             raise refusal(name, "an integer of 64 bits", f"one of {number.bit_length() + 1}", OverflowError)
         return number
+    if isinstance(value, np.ndarray | np.generic):
+        value = _from_array(np.asarray(value), name, is_mutated)
     if not isinstance(value, torch.Tensor):
         raise refusal(name, "a tensor", type(value).__name__, TypeError)
     require_dense(value, name)
@@ -40,6 +43,18 @@ def resolve(
     if is_mutated and dense.is_lazy(value):
         raise refusal(name, _WRITABLE, "a conjugated or negated view, or a zero tensor with no memory")
     return plain
+
+
+def _from_array(array: np.ndarray, name: str, is_mutated: bool) -> torch.Tensor:
+    """It shares the array's memory where a tensor can."""
+    if array.dtype.kind not in "biufc" or array.itemsize > 8 * (1 + (array.dtype.kind == "c")):
+        raise refusal(name, "an array of a dtype that PyTorch has", array.dtype)
+    has_plain_strides = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    if array.flags.writeable and array.flags.aligned and array.dtype.isnative and has_plain_strides:
+        return torch.from_numpy(array)
+    if is_mutated:
+        raise refusal(name, _WRITABLE, "an array that is read-only, reversed or not in this machine's layout")
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
 def require_dense(tensor: torch.Tensor, name: str) -> None:

@@ -39,7 +39,7 @@ class Builder:
         """Returns the members of the manifest that locate it."""
         machine, printed = self.machine, print_program(program)
         dump.code(printed)
-        bundled = _xnnpack(machine) if _uses_xnnpack(program, machine.architecture) else {}
+        bundled = _xnnpack(machine) if uses_xnnpack(program, machine.architecture) else {}
         with ThreadPoolExecutor(len(machine.levels) + 1) as pool:
             code = {
                 level: pool.submit(
@@ -71,7 +71,7 @@ def c_library(machine: Machine) -> Path:
     return machine.toolchain().shared_library(source, beside=runtime_ext.SOURCES, linked=linked)
 
 
-def _uses_xnnpack(program: ir.Program, architecture: str) -> bool:
+def uses_xnnpack(program: ir.Program, architecture: str) -> bool:
     def may_use(call: ir.Call) -> bool:
         if architecture not in call.description.xnnpack_on:
             return False

@@ -60,7 +60,8 @@ class Method:
                 checks.require_untracked(inputs[position], self.signature["inputs"][position]["name"])
         outputs = self._run(*inputs)
         for position in self._mutated:
-            torch.autograd.graph.increment_version(inputs[position])
+            if isinstance(inputs[position], torch.Tensor):
+                torch.autograd.graph.increment_version(inputs[position])
         return outputs
 
     def __copy__(self) -> Self:
@@ -120,9 +121,14 @@ def load(path: str | os.PathLike[str]) -> Package:
     file = read(path)
     with reading(path):
         if isinstance(file, pte.File):
-            _check_architecture(file)
+            if (
+                "library_fingerprint" in file.manifest["delegate"]
+            ):  # Otherwise the user has built its library.
+                _check_architecture(file)
             new_context = running.Model(file, Path(path).absolute()).new_context
             return Package(file.manifest, new_context, file.manifest["delegate"]["level"])
+        if file.manifest["target"] == "sources":
+            raise RuntimeError("it holds only weights, for the library that the sources beside it build")
         opened = (_open_cuda if file.manifest["target"] == "cuda" else _open_native)(file)
         return Package(file.manifest, *opened)
 

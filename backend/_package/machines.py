@@ -20,6 +20,7 @@ from torch.backends.cpu import get_cpu_capability
 from latebind import runtime_ext
 from latebind._package.container import replacing
 from latebind._package.native import architecture_of
+from latebind._package.old_glibc import for_old_glibc
 from latebind.codegen import cache
 from latebind.codegen.toolchain import Runtime, Toolchain
 from latebind.lowering.errors import SetupError
@@ -56,7 +57,7 @@ class Machine:
 
     def toolchain(self, level: str | None = None) -> Toolchain:
         """By default for the lowest level, as the hosts are, since they do the choosing."""
-        return self.compiler.portable(level or self.levels[0])
+        return for_old_glibc(self.compiler.portable(level or self.levels[0]), self.architecture)
 
     def package_toolchain(self, level: str) -> Toolchain:
         """Few processors still lack AVX2, so their code is optimised less, and compiles a third sooner."""
@@ -83,7 +84,10 @@ class Machine:
 
 def for_target(target: str) -> Machine:
     if sys.platform != "linux" or platform.machine() not in _ARCHITECTURES:
-        raise SetupError("latebind builds packages on Linux for x86_64 and aarch64, but not here.")
+        raise SetupError(
+            "latebind builds packages on Linux for x86_64 and aarch64, but not here.",
+            advice="latebind.to_sources writes the model as C++ on any system.",
+        )
     native = Toolchain.for_this_machine(Runtime(*runtime_ext.FOLDERS))
     if target in ("cpu", platform.machine()):
         return Machine(platform.machine(), native)

@@ -45,7 +45,8 @@ def _interface(method: Json) -> dict[str, Iterable[str]]:
 
 def conversion_report(path: Path, manifest: Json) -> str:
     delegate = manifest["delegate"]
-    wrote = _table({"wrote": [f"{path}, {delegate['library']}, {delegate['sources']}/"]})
+    library = [delegate["library"]] if "library_fingerprint" in delegate else []
+    wrote = _table({"wrote": [", ".join([str(path), *library, f"{delegate['sources']}/"])]})
     methods = ({"method": _interface(each)["method"]} | _memory(each) for each in methods_of(manifest))
     return "\n".join([wrote, *map(_table, methods)])
 

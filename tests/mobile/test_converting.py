@@ -110,5 +110,5 @@ if os.uname().machine != "aarch64":
         with pytest.raises(latebind.CompileError, match="lacks ExecuTorch's aarch64 libraries"):
             latebind.package(program, tmp_path / "model.lbp", "aarch64")
         monkeypatch.setenv("LATEBIND_AARCH64_CXX", "no-such-compiler")
-        with pytest.raises(latebind.CompileError, match="apt install g"):
+        with pytest.warns(UserWarning, match="(?s)libmodel.so is left out.*apt install g"):
             latebind.to_executorch(program, tmp_path / "model.pte", "aarch64")

@@ -1,8 +1,10 @@
 /* Runs a latebind package (.lbp) from C or C++. `latebind runtime -o DIR` writes this header and its library.
+   A library that is built from `latebind.to_sources` has the same functions, and loads its model.weights.
    A package is native code: load only those that you would run as programs. */
 #ifndef LATEBIND_PACKAGE_H
 #define LATEBIND_PACKAGE_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -71,6 +73,9 @@ LBP_EXPORT int32_t lbp_api_version(void);
 /* A call uses at most `threads` threads; 0 means one for each available processor.
    Each load has a context of its own. */
 LBP_EXPORT lbp_status lbp_load(const char* path, int32_t threads, lbp_package** package);
+
+/* As lbp_load, from a copy of a file's bytes. They stay the caller's. */
+LBP_EXPORT lbp_status lbp_load_memory(const void* bytes, size_t size, int32_t threads, lbp_package** package);
 
 /* Describes the first method. Valid until the package is freed. */
 LBP_EXPORT const lbp_signature* lbp_describe(const lbp_package* package);

@@ -44,7 +44,7 @@ set_target_properties(
   ${MODEL_NAME} PROPERTIES OUTPUT_NAME ${MODEL_FILE} POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
 )
 target_compile_features(${MODEL_NAME} PUBLIC cxx_std_17)
-target_include_directories(${MODEL_NAME} PRIVATE include src PUBLIC ${EXECUTORCH_INCLUDE_DIRS})
+target_include_directories(${MODEL_NAME} PRIVATE include src PUBLIC public ${EXECUTORCH_INCLUDE_DIRS})
 target_include_directories(${MODEL_NAME} SYSTEM PRIVATE eigen)
 target_link_libraries(${MODEL_NAME} PUBLIC ${runtime} Threads::Threads)
 # The new names let any number of models link into one program.

@@ -34,7 +34,7 @@ class Arena {
     Block* block = static_cast<Block*>(data) - 1;
     block->previous->next = block->next;
     if (block->next) block->next->previous = block->previous;
-    if (block->end > capacity_) free(block);
+    if (block->end > capacity_) platform::release(block);
   }
 
   // Releases every block. What a failed call asked for is no guide to the next.

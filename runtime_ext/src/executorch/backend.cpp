@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "executorch/session.h"
+#include "latebind/delegate.h"
 #include "package/processor.h"
 
 namespace et = executorch::runtime;
@@ -21,9 +22,19 @@ class LatebindBackend : public et::BackendInterface {
 namespace lb::delegate {
 namespace {
 
-lb_thread* this_thread() {
+lb_thread* (*this_thread)() = [] {
   thread_local lb_thread thread;
   return &thread;
+};
+
+// So that a thread has one last error, whichever library's backend serves a model. Adding a model is the only
+// way to ask a backend, so this adds one that no file names.
+void share_threads_with_an_earlier_backend() {
+  static lb_model nameless{"", nullptr, nullptr, "", nullptr, nullptr, nullptr};
+  for (const int version : {1, 2}) {
+    auto* const backend = static_cast<LatebindBackend*>(et::get_backend_class(LatebindBackend::name_for(version)));
+    if (backend && !nameless.this_thread) backend->add(nameless), this_thread = nameless.this_thread;
+  }
 }
 
 // Line by line, since ExecuTorch cuts a message at 255 characters.
@@ -124,7 +135,7 @@ class Backend final : public LatebindBackend {
 
   const lb_model& find(const std::string& id) const {
     for (const lb_model* model = models_; model; model = model->next)
-      if (id == model->id) return check_processor(*model), *model;
+      if (model->program && id == model->id) return check_processor(*model), *model;
     fail(LB_RUNTIME_ERROR,
          "this .pte is paired with the wrong library: it needs model %.64s, which no loaded library holds.\n"
          "Link the library that was written beside it, or build that from its sources.",
@@ -140,6 +151,7 @@ class Backend final : public LatebindBackend {
 }  // namespace
 
 bool register_model(lb_model& model, int version) {
+  share_threads_with_an_earlier_backend();
   const char* const name = LatebindBackend::name_for(version);
   auto* backend = static_cast<LatebindBackend*>(et::get_backend_class(name));
   if (!backend) {
@@ -155,3 +167,9 @@ bool register_model(lb_model& model, int version) {
 }
 
 }  // namespace lb::delegate
+
+// It is weak, since an application may link several models.
+__attribute__((weak)) const char* latebind_last_error(void) {
+  const lb_thread& thread = *lb::delegate::this_thread();
+  return thread.status ? thread.message : "";
+}

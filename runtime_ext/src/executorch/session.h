@@ -3,12 +3,12 @@
 
 #include <executorch/runtime/core/evalue.h>
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
-#include <executorch/runtime/kernel/thread_parallel_interface.h>
 
 #include <algorithm>
 #include <optional>
 
 #include "executorch/loaded_model.h"
+#include "executorch/threads.h"
 #include "package/saved_generator.h"
 
 namespace lb::delegate {
@@ -73,7 +73,7 @@ class Session : public Handle, lb_host {
       bool succeeded;
       ~Ending() { arena.end_call(succeeded); }
     } ending{arena_, false};
-    threads = int32_t(greater(executorch::extension::get_thread_count(), 1));
+    threads = thread_count();
     method_.run(context_, this, values_.data(), values_.data() + count, [&] {
       for (size_t n = 0; n < signature.outputs.size(); ++n)
         write_output(values_[count + n], signature.outputs[n], capacities_[n], *arguments[count + n]);
@@ -85,11 +85,7 @@ class Session : public Handle, lb_host {
   static Session& self(lb_host* host) { return *static_cast<Session*>(host); }
 
   void set_callbacks() {
-    parallel = [](lb_host*, int32_t count, void (*task)(void*, int32_t), void* closure) {
-      static_cast<void>(executorch::extension::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-        for (int64_t n = begin; n < end; ++n) task(closure, int32_t(n));
-      }));
-    };
+    parallel = run_in_parallel;
     allocate_scratch = [](lb_host* host, size_t bytes) { return self(host).arena_.allocate(bytes); };
     free_scratch = release_tensor = [](lb_host* host, void* block) { self(host).arena_.release(block); };
     allocate_tensor = [](lb_host* host, lb_value* tensor) {

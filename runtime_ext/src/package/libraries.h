@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <memory>
@@ -31,7 +32,7 @@ using Library = std::unique_ptr<void, CloseLibrary>;
 // the file's inode number, in steps that lead nowhere.
 inline std::string unique_path(int descriptor) {
   struct stat status{};
-  fstat(descriptor, &status);
+  syscall(SYS_fstat, descriptor, &status);  // glibc has the function only from 2.33.
   std::string path = "/proc/self/fd/";
   for (ino_t bits = status.st_ino; bits; bits >>= 1) path += bits & 1 ? ".//" : "./";
   return path + std::to_string(descriptor);

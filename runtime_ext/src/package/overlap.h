@@ -16,7 +16,7 @@ struct Span {
 
 inline Span span_of(const lb_value& tensor) {
   const i64 size = kDtypes[tensor.dtype].size;
-  Span span{uintptr_t(tensor.data), uintptr_t(tensor.data) + size};
+  Span span{uintptr_t(tensor.data), uintptr_t(tensor.data) + uintptr_t(size)};
   for (int dim = 0; dim < tensor.rank; ++dim)
     (tensor.strides[dim] < 0 ? span.begin : span.end) += (tensor.sizes[dim] - 1) * tensor.strides[dim] * size;
   return span;

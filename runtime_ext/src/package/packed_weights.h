@@ -1,9 +1,6 @@
 // The packed copies of a package's weights. A weight that is only ever read through them gives its memory back.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <map>
 
 #include "latebind/kernels/products/shared_panels.h"
@@ -50,6 +47,12 @@ class PackedWeights : public lb_shared_panels {
     bool is_pinned = false;
   };
 
+  // A 32-bit pointer has padding after it.
+  static bool are_equal(const lb_panel_layout& a, const lb_panel_layout& b) {
+    constexpr size_t kStart = offsetof(lb_panel_layout, element_size);
+    return a.data == b.data && memcmp(&a.element_size, &b.element_size, sizeof a - kStart) == 0;
+  }
+
   Original* holding(const void* data) {
     const char* const address = static_cast<const char*>(data);
     auto found = originals_.upper_bound(address);
@@ -63,7 +66,7 @@ class PackedWeights : public lb_shared_panels {
     if (!original) return {};
     const Lock lock(mutex_);
     for (const Copy& copy : original->copies)
-      if (memcmp(&copy.layout, &layout, sizeof layout) == 0) return {copy.panels.get(), copy.format};
+      if (are_equal(copy.layout, layout)) return {copy.panels.get(), copy.format};
     int32_t format = 0;
     Bytes panels = allocate_bytes(packer.measure(packer.closure, &format));
     if (!panels) return keep(*original);
@@ -73,7 +76,8 @@ class PackedWeights : public lb_shared_panels {
     } catch (const std::bad_alloc&) {
       return keep(*original);
     }
-    if (original->copies.size() == original->packings && !original->is_pinned) release(original->blob);
+    if (original->copies.size() == original->packings && !original->is_pinned)
+      platform::discard(original->blob.data, original->blob.size);
     return {original->copies.back().panels.get(), format};
   }
 
@@ -81,13 +85,6 @@ class PackedWeights : public lb_shared_panels {
   static lb_panels keep(Original& original) {
     original.is_pinned = true;
     return {};
-  }
-
-  // The pages that it shares with its neighbours stay.
-  static void release(Blob blob) {
-    const uintptr_t page = sysconf(_SC_PAGESIZE), start = uintptr_t(blob.data);
-    const uintptr_t first = (start + page - 1) / page * page, end = (start + blob.size) / page * page;
-    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
   }
 
   std::map<const char*, Original> originals_;  // fixed once the package is loaded

@@ -1,14 +1,13 @@
 // The threads of a process that has no others to lend. Every package shares them.
 #pragma once
 
-#include <pthread.h>
-#include <signal.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
-#include <mutex>
-#include <thread>
+
+#include "latebind/program/lock.h"
+#include "latebind/program/platform.h"
 
 namespace lb::package {
 
@@ -29,7 +28,7 @@ class ThreadPool {
   // It is never destroyed. The child of a fork has none of its threads, and so starts another.
   static ThreadPool& shared() {
     static ThreadPool* pool = [] {
-      pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+      platform::in_each_forked_child([] { pool = new ThreadPool; });
       return new ThreadPool;
     }();
     return *pool;
@@ -40,26 +39,17 @@ class ThreadPool {
     while (workers_ < threads - 1 && start_worker()) ++workers_;
     task_ = task, closure_ = closure, unfinished_ = count, unclaimed_ = count;
     if (sleepers_ > 0) {
-      const std::lock_guard lock(mutex_);
-      for (int n = 1; n < threads; ++n) wake_.notify_one();
+      const Lock lock(mutex_);
+      for (int n = 1; n < threads; ++n) pthread_cond_signal(&wake_);
     }
     claim_tasks();
-    while (unfinished_ > 0) std::this_thread::yield();
+    while (unfinished_ > 0) sched_yield();
     busy_.store(false, std::memory_order_release);
     return true;
   }
 
-  // The application's signals are not for these threads.
   bool start_worker() {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    const auto body = [](void* pool) -> void* { static_cast<ThreadPool*>(pool)->serve(); };
-    const bool started = pthread_create(&thread, nullptr, body, this) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    if (started) pthread_detach(thread);
-    return started;
+    return platform::start_thread([](void* pool) -> void* { static_cast<ThreadPool*>(pool)->serve(); }, this);
   }
 
   void claim_tasks() {
@@ -74,11 +64,11 @@ class ThreadPool {
   [[noreturn]] void serve() {
     for (;; claim_tasks()) {
       const auto deadline = std::chrono::steady_clock::now() + kSpin;
-      while (unclaimed_ == 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+      while (unclaimed_ == 0 && std::chrono::steady_clock::now() < deadline) sched_yield();
       if (unclaimed_ > 0) continue;
-      std::unique_lock lock(mutex_);
+      const Lock lock(mutex_);
       ++sleepers_;
-      wake_.wait(lock, [&] { return unclaimed_ > 0; });
+      while (unclaimed_ == 0) pthread_cond_wait(&wake_, &mutex_.handle);
       --sleepers_;
     }
   }
@@ -88,8 +78,8 @@ class ThreadPool {
   Task task_;
   void* closure_;
   int workers_ = 0;
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  Mutex mutex_;
+  pthread_cond_t wake_ = PTHREAD_COND_INITIALIZER;  // C++'s needs a recent libstdc++.
 };
 
 }  // namespace lb::package

@@ -32,7 +32,7 @@ struct Weight {
 inline lb_value read_layout(const Json& weight, size_t bytes) {
   lb_value layout{};
   layout.dtype = read_dtype(weight);
-  for (const Json& size : read_shape(weight)) layout.sizes[layout.rank++] = size.index(INT64_MAX);
+  for (const Json& size : read_shape(weight)) layout.sizes[layout.rank++] = size.index(SIZE_MAX / 2);
   if (byte_count(layout) != i64(bytes)) malformed("shape");
   return layout;
 }

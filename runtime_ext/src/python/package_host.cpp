@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include "python/torch_call.h"
 // Python.h must come first.
+#include "package/loaded_code.h"
 #include "package/package.h"
 #include "python/host_functions.h"
 

@@ -15,7 +15,8 @@ namespace torch_libraries {
 inline void* libtorch;
 inline char* xnnpack_path;
 
-// Found through libtorch, so that these are the very threads that PyTorch uses.
+// Found through libtorch, so that these are the very threads that PyTorch uses. On macOS they are LLVM's,
+// which has GNU's entry points too.
 inline void (*start_team)(void (*)(void*), void*, unsigned, unsigned);
 inline int (*team_member)();
 inline int (*team_size)();

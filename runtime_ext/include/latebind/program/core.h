@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "latebind/abi.h"
+#include "latebind/program/old_glibc.h"
 
 #define LB_INLINE inline __attribute__((always_inline))
 #define LB_LAMBDA __attribute__((always_inline))

@@ -1,26 +1,21 @@
 // Keeps freed scratch blocks for the next call, which would otherwise fault their pages in again.
 #pragma once
 
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
-#include "latebind/abi.h"
+#include "latebind/program/platform.h"
 
 #ifdef __SANITIZE_ADDRESS__
 // Each block is new and has no padding, so that the sanitizer sees any use past its end or after its release.
 struct ScratchPool {
-  void* allocate(size_t bytes) {
-    void* block;
-    return posix_memalign(&block, LB_SCRATCH_PADDING, bytes) ? nullptr : block;
-  }
-  void release(void* data) { ::free(data); }
+  void* allocate(size_t bytes) { return lb::platform::allocate(bytes); }
+  void release(void* data) { lb::platform::release(data); }
 };
 #else
 class ScratchPool {
  public:
   ~ScratchPool() {
-    while (count_) ::free(remove(0));
+    while (count_) lb::platform::release(remove(0));
   }
 
   void* allocate(size_t bytes) {
@@ -36,9 +31,9 @@ class ScratchPool {
     // Sizes vary from call to call, so a little extra lets the block serve again.
     const size_t capacity = bytes + (bytes < kMostBytes ? bytes / 8 : 0) + 256;
     void* block = nullptr;
-    while (posix_memalign(&block, sizeof(Header), sizeof(Header) + capacity + LB_SCRATCH_PADDING)) {
+    while (!(block = lb::platform::allocate(sizeof(Header) + capacity + LB_SCRATCH_PADDING))) {
       if (!count_) return nullptr;
-      ::free(remove(0));
+      lb::platform::release(remove(0));
     }
     static_cast<Header*>(block)->capacity = capacity;
     return static_cast<Header*>(block) + 1;
@@ -46,8 +41,8 @@ class ScratchPool {
 
   void release(void* data) {
     Header* block = static_cast<Header*>(data) - 1;
-    if (block->capacity > kMostBytes) return ::free(block);
-    while (count_ == kMostBlocks || bytes_ + block->capacity > kMostBytes) ::free(remove(0));
+    if (block->capacity > kMostBytes) return lb::platform::release(block);
+    while (count_ == kMostBlocks || bytes_ + block->capacity > kMostBytes) lb::platform::release(remove(0));
     spare_[count_++] = block;
     bytes_ += block->capacity;
   }
@@ -61,14 +56,12 @@ class ScratchPool {
 
   // Inputs have grown, so those blocks will not serve again. `free` alone would leave their pages resident.
   void drop_those_outgrown_by(size_t bytes) {
-    constexpr uintptr_t kLargestPage = 64 << 10;
+    constexpr size_t kLeastToDiscard = 64 << 10;
     for (int n = count_ - 1; n >= 0; --n) {
       if (spare_[n]->capacity >= bytes || spare_[n]->capacity < bytes / 2) continue;
       Header* block = remove(n);
-      const uintptr_t start = uintptr_t(block + 1), first = (start + kLargestPage - 1) & -kLargestPage;
-      const uintptr_t last = (start + block->capacity) & -kLargestPage;
-      if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
-      ::free(block);
+      if (block->capacity > kLeastToDiscard) lb::platform::discard(block + 1, block->capacity);
+      lb::platform::release(block);
     }
   }
 

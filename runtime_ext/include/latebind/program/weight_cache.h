@@ -33,6 +33,7 @@ class WeightCache {
   ~WeightCache() { release(entry_); }
 
   // The entry made for the bytes of `key`, which identify the weights. `make` returns a new E.
+  // A key has no padding, so it holds addresses as i64: a pointer may be narrower.
   template <class E, class Key, class Make>
   Use<E> get(const Key& key, const Make& make) {
     static_assert(sizeof key <= sizeof key_ && __has_unique_object_representations(Key));

@@ -166,16 +166,15 @@ void pack_filters(T* panel, View<const T, 5> weight, i64 first, i64 count, T* sp
 // What a WeightCache compares to tell whether its packed weights still apply.
 template <class T>
 struct ConvolutionKey {
-  View<const T, 5> weight;
-  const T* bias;
-  i64 steps[3][3], groups, transposed, variant;
+  i64 weight, bias, sizes[5], strides[5], steps[3][3], groups, transposed, variant;
 
   ConvolutionKey(View<const T, 5> weight, const T* bias, const ConvolutionGeometry& geometry, i64 variant)
-      : weight(weight),
-        bias(bias),
+      : weight(i64(weight.data)),
+        bias(i64(bias)),
         groups(geometry.groups),
         transposed(geometry.transposed),
         variant(variant) {
+    memcpy(sizes, weight.size, sizeof sizes), memcpy(strides, weight.stride, sizeof strides);
     for (int axis = 0; axis < 3; ++axis) {
       steps[axis][0] = geometry.stride[axis], steps[axis][1] = geometry.padding[axis];
       steps[axis][2] = geometry.dilation[axis];

@@ -43,11 +43,12 @@ struct Batch {
 
   // What a WeightCache compares to tell whether its packed weights still apply.
   struct Key {
-    const T* bias;
-    Matrix<T> b;
-    i64 k, n, matrices, b_stride;
+    i64 bias, b, row_stride, column_stride, k, n, matrices, b_stride;
   };
-  Key key() const { return {first.addend, first.b, first.k, first.n, matrices(), b_stride}; }
+  Key key() const {
+    const Matrix<T>& b = first.b;
+    return {i64(first.addend), i64(b.data), b.row_stride, b.column_stride, first.k, first.n, matrices(), b_stride};
+  }
 
   // Makes b its packed copy in the cache, which stays alive as long as the result does.
   WeightCache::Use<Panels<T>> pack_once(lb_host* host, WeightCache& cache) {

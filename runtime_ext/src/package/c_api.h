@@ -1,12 +1,12 @@
-// The library behind latebind/package.h: the host for programs that have no Python.
-#include <fcntl.h>
-#include <sched.h>
+// Defines the functions of latebind/package.h: the host for programs that have no Python. One file includes it.
+#pragma once
 
 #include <algorithm>
 
 #include "latebind/package.h"
 #include "latebind/program/own_generator.h"
 #include "latebind/program/scratch_pool.h"
+#include "package/checked_file.h"
 #include "package/package.h"
 #include "package/thread_pool.h"
 
@@ -28,40 +28,6 @@ namespace {
 
 thread_local ScratchPool pool;
 thread_local char last_error[2 * LB_MESSAGE_SIZE];
-
-// The whole file, read rather than mapped so that nothing can change it once it has been checked.
-class CheckedFile {
- public:
-  explicit CheckedFile(const char* path) {
-    const Descriptor file{open(path, O_RDONLY | O_CLOEXEC)};
-    struct stat status;
-    if (file.number < 0 || fstat(file.number, &status)) fail(LB_RUNTIME_ERROR, "%s", strerror(errno));
-    size_ = status.st_size;
-    Header header{};
-    read_into(file, reinterpret_cast<char*>(&header), lesser(size_, sizeof header));
-    check_header(header, size_);
-    data_.reset(static_cast<char*>(aligned_alloc(kAlignment, ceil_div(size_, kAlignment) * kAlignment)));
-    if (!data_) fail(LB_OUT_OF_MEMORY, "cannot allocate %zu bytes", size_);
-    memcpy(data_.get(), &header, sizeof header);
-    read_into(file, data_.get() + sizeof header, size_ - sizeof header);
-    check_contents(data_.get(), size_);
-  }
-
-  Container container() const { return {data_.get(), size_}; }
-
- private:
-  static void read_into(const Descriptor& file, char* data, size_t size) {
-    while (size) {
-      const ssize_t count = read(file.number, data, size);
-      if (count > 0) data += count, size -= count;
-      else if (count == 0) fail(LB_RUNTIME_ERROR, "it was truncated while it was read");
-      else if (errno != EINTR) fail(LB_RUNTIME_ERROR, "%s", strerror(errno));
-    }
-  }
-
-  std::unique_ptr<char, decltype(&free)> data_{nullptr, free};
-  size_t size_;
-};
 
 // Owns every tensor of a call.
 struct Results : lbp_results {
@@ -101,6 +67,7 @@ struct Call : lb_host {
   }
 
   lb_status allocate(lb_value& tensor) {
+    if (uint64_t(byte_count(tensor)) > SIZE_MAX) return LB_OUT_OF_MEMORY;
     try {
       results.blocks.push_back(nullptr);
     } catch (const std::bad_alloc&) {
@@ -146,11 +113,6 @@ lbp_tensor to_tensor(lb_host* host, lb_value value) {
   return tensor;
 }
 
-int32_t processor_count() {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
-}
-
 // Turns an exception into the last error. `failure` is read afterwards, so `body` may change it.
 template <class Body>
 lbp_status guarded(const lbp_status& failure, const Body& body) {
@@ -165,6 +127,10 @@ lbp_status guarded(const lbp_status& failure, const Body& body) {
     return LBP_OUT_OF_MEMORY;
   }
 }
+
+}  // namespace
+
+namespace lb::package {
 
 struct Description : lbp_signature {
   Description(const Signature& signature, const std::string& level) {
@@ -185,14 +151,14 @@ struct Description : lbp_signature {
   std::vector<lbp_parameter> taken, given;
 };
 
-}  // namespace
+}  // namespace lb::package
 
 struct lbp_package {
-  lbp_package(const char* path, int32_t thread_count)
-      : file(path),
+  lbp_package(CheckedFile checked, int32_t thread_count)
+      : file(std::move(checked)),
         loaded(file.container()),
         own(*this, loaded),
-        threads(thread_count > 0 ? thread_count : processor_count()) {
+        threads(thread_count > 0 ? thread_count : platform::processor_count()) {
     for (size_t n = 0; n < loaded.names().size(); ++n)
       described.push_back(std::make_unique<Description>(loaded.method(n).signature, loaded.level()));
   }
@@ -217,9 +183,21 @@ lbp_status lbp_load(const char* path, int32_t threads, lbp_package** package) {
   return guarded(LBP_BAD_PACKAGE, [&] {
     if (!path || !package) fail(LB_VALUE_ERROR, "lbp_load got a null pointer");
     try {
-      *package = new lbp_package(path, threads);
+      *package = new lbp_package(CheckedFile(path), threads);
     } catch (const Error& error) {
       fail(error.status, "cannot load %.600s: %s", path, error.message);
+    }
+  });
+}
+
+lbp_status lbp_load_memory(const void* bytes, size_t size, int32_t threads, lbp_package** package) {
+  if (package) *package = nullptr;
+  return guarded(LBP_BAD_PACKAGE, [&] {
+    if (!bytes || !package) fail(LB_VALUE_ERROR, "lbp_load_memory got a null pointer");
+    try {
+      *package = new lbp_package(CheckedFile(static_cast<const char*>(bytes), size), threads);
+    } catch (const Error& error) {
+      fail(error.status, "cannot load these bytes: %s", error.message);
     }
   });
 }

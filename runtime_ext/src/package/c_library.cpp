@@ -1,0 +1,3 @@
+// liblatebind.so, which runs any package.
+#include "package/c_api.h"
+#include "package/loaded_code.h"
