@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import GraphModule, Node
 
+from latebind._capture.gradient_sums import scatter_into_sums
 from latebind._torch_private import joint_graph
 from latebind._torch_private.decompositions import OpOverload
 from latebind._torch_private.symbols import estimate, is_late
@@ -31,6 +32,8 @@ def partition(
     joint: GraphModule, num_fwd_outputs: int, expects_writes: bool
 ) -> tuple[GraphModule, GraphModule]:
     """With `expects_writes`, the caller may update in place any input or result that eager would not save."""
+    joint.graph.eliminate_dead_code()
+    scatter_into_sums(joint)
     joint.graph.eliminate_dead_code()
     nodes = [node for node in joint.graph.nodes if node.op != "output"]
     forward_results, backward_results = joint_graph.results(joint, num_fwd_outputs)

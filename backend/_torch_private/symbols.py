@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -40,6 +40,11 @@ def known(condition: Any) -> bool:
     if is_late(condition):
         return symbolic_shapes.statically_known_true(condition)
     return bool(condition)
+
+
+def are_the_same(first: Sequence[Size], second: Sequence[Size]) -> bool:
+    """Whether these sizes are equal in every call."""
+    return symbolic_shapes.statically_known_true(symbolic_shapes.sym_eq(tuple(first), tuple(second)))
 
 
 def require(condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:

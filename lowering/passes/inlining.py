@@ -17,6 +17,7 @@ from latebind.lowering.tensor_ir.expr import (
     Var,
     can_fail,
     indices_of,
+    is_plain_load,
     loads,
     vars_of,
     walk,
@@ -123,6 +124,13 @@ class _Inliner:
             kernels.append(reader)
         return kernels if value.strides is None else None
 
+    def is_routines_view(self, op: ir.Op) -> bool:
+        """Whether it only rearranges a tensor for a routine, and so costs nothing if that is stored."""
+        is_view = isinstance(op, ir.Map) and len(op.results) == 1 and is_plain_load(op.bodies[0])
+        return is_view and any(
+            isinstance(reader, ir.Call) or self.is_routines_view(reader) for reader in self.readers[op.result]
+        )
+
     def fuse(self, op: ir.Map, readers: Sequence[ir.Kernel]) -> None:
         for source in ir.own_tensors_read(op):
             del self.readers[source][op]
@@ -143,7 +151,7 @@ class _Inliner:
             readers, sources = self.kernel_readers(op), loads([body])
             streams = sum(len(load.free) == len(vars_of(value.shape)) > 0 for load in sources)
             cheap = placement.cost([body]) <= _CHEAP and streams <= (1 if others_settled else 2)
-            if readers is None:
+            if readers is None or (not is_plain_load(body) and sum(map(self.is_routines_view, readers)) > 1):
                 continue
             if cheap and _has_no_loop(body) and unsettled.isdisjoint(load.value for load in sources):
                 uses = (use for reader in readers for use in uses_of(value, reader))

@@ -8,6 +8,9 @@ from torch.testing import assert_close
 
 import latebind
 from latebind._registration import Backend
+from latebind.lowering.passes import optimise
+from latebind.lowering.tensor_ir import ir
+from support import Interpreted, assert_agrees
 
 
 def total_of_kept(x):
@@ -110,3 +113,18 @@ def test_a_write_to_a_view_of_a_saved_result_does_not_change_the_gradient():
     x, weights = torch.randn(3, 4, requires_grad=True), torch.randn(12)
     result = torch.compile(probabilities, backend="latebind", fullgraph=True)(x)
     assert_close(*(torch.autograd.grad(y, x, weights) for y in (result.mul_(2), probabilities(x) * 2)))
+
+
+def gathered_thrice(x, index):
+    return x * x[index].sum(0) + x[index // 2].sin().sum(0) + x.index_select(0, index).cos().sum(0)
+
+
+def test_the_gradients_of_several_gathers_are_scattered_into_one_tensor():
+    compiled = Interpreted(gathered_thrice, optimise)
+    calls = [
+        (torch.randn(rows, 3), torch.randint(rows, (count,))) for rows, count in ((5, 9), (1, 1), (4, 0))
+    ]
+    assert_agrees(compiled, gathered_thrice, calls, grad=True)
+    scatters = [op for op in compiled.programs[1].body.ops if isinstance(op, ir.Scatter)]
+    assert len(scatters) == 3
+    assert len({op.result.storage for op in scatters}) == 1

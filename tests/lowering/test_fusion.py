@@ -279,3 +279,11 @@ func(%x0: f32[s0, s1], %x1: f32[s2, s1]):
   yield %t1
 """,
     )
+
+
+def test_rows_that_two_products_read_are_gathered_once():
+    def both(x, index):
+        rows = x[index]
+        return rows.T @ rows
+
+    assert ir_after("plan_memory", both, torch.randn(5, 4), torch.tensor([1, 3, 1])).count("index(") == 1
