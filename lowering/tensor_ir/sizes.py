@@ -129,6 +129,10 @@ def floor_div(dividend: SizeLike, divisor: SizeLike) -> Size:
         return whole + int(rest) // int(b)
     if rest == -1 and is_nonnegative(b):
         return whole - 1
+    offset, inner = rest.as_coeff_Add()
+    if isinstance(inner, FloorDiv) and all(each.is_Integer and each > 0 for each in (inner.args[1], b)):
+        # As after two strided layers. One formula for the size shows that two such paths agree.
+        return whole + floor_div(inner.args[0] + offset * inner.args[1], inner.args[1] * b)
     return whole + FloorDiv(rest, b)
 
 

@@ -263,3 +263,21 @@ def test_writing_into_part_of_a_tensor_that_is_empty_both_ways():
         return kept
 
     check(model, [(torch.randn(4, 5),), (torch.ones(0, 3),), (-torch.ones(1, 2),), (torch.ones(3, 0),)])
+
+
+FILTERS = torch.randn(2, 3, 3, 3)
+
+
+def by_last_line(images):
+    features = F.conv2d(images, FILTERS, stride=2, padding=1)
+    return features - features[:, :, -1:]
+
+
+def convolved_if_large(images):
+    return F.conv2d(images, FILTERS).sum() if images.shape[2] >= 3 else images.sum() + max(images.shape[2], 2)
+
+
+def test_a_convolved_image_is_known_not_to_be_empty_only_on_that_path():
+    calls = [(torch.randn(1, 3, height, 5),) for height in (6, 0, 1, 2, 9)]
+    assert "Min" not in str(check(by_last_line, calls))
+    check(convolved_if_large, calls)

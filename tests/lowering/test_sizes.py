@@ -53,6 +53,14 @@ def test_simplified_sizes_keep_their_values(formula):
     assert not sizes.is_nonnegative(size) or min(expected) >= 0
 
 
+@given(st.integers(-7, 7), st.integers(1, 5), st.integers(-7, 7), st.integers(2, 5))
+def test_two_strides_give_the_size_that_their_product_does(before, first, between, second):
+    twice = sizes.floor_div(sizes.floor_div(signed + before, first) + between, second)
+    assert len(twice.atoms(sizes.FloorDiv)) == 1
+    for value in range(-12, 13):
+        assert sizes.evaluate(twice, {signed: value}) == ((value + before) // first + between) // second
+
+
 def test_a_count_is_bounded_by_its_source():
     assert sizes.at_most(3 * kept, 3 * n + 1)
     assert sizes.minimum(kept, n) == kept

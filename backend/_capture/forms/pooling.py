@@ -1,4 +1,4 @@
-"""Pooling and resizing, whose PyTorch versions check their sizes in Python or C++ branches."""
+"""Windows and resizing, whose PyTorch versions check their sizes in branches, or not while tracing."""
 
 from __future__ import annotations
 
@@ -11,11 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latebind._capture.table import Function, form
-from latebind._torch_private.symbols import Size, known, require
+from latebind._torch_private.symbols import Size, is_late, known, require
 
 
 def _per_dim(value: Any, dims: int) -> list[Any]:
     return list(value) if isinstance(value, Sequence) else [value] * dims
+
+
+@form("conv1d", "conv2d", "conv3d")
+def check_convolution(
+    input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, *_: Any, **__: Any
+) -> Any:
+    """Eager refuses an image smaller than its filter. Knowing that, tracing sees that no result is empty."""
+    dims = weight.dim() - 2
+    if dims > 0 and not isinstance(padding, str):
+        margins = _per_dim(padding, dims)
+        for size, taps, margin in zip(input.shape[-dims:], weight.shape[2:], margins, strict=False):
+            if is_late(size):
+                torch._check(size + 2 * margin >= taps, lambda: "the filter is larger than the padded input")
+    return NotImplemented
 
 
 @form(torch.max_pool1d_with_indices)
