@@ -82,6 +82,11 @@ class _KernelWriter(CppWriter):
                 )
             case statements.Allocate(buffer):
                 self._scratch(buffer, self.define(buffer), self._padded(buffer))
+            case statements.Compress(buffer, position, value, mask):
+                self.headers.add("simd/compress.h")
+                self.line(
+                    f"store_compressed({self.address(buffer, position)}, {self.listed([value, mask])});"
+                )
             case statements.Mark(selection, position, keep, is_aligned):
                 method = "mark" if is_aligned else "mark_unaligned"
                 self.line(f"{self.names[selection]}.{method}({self.listed([position, keep])});")

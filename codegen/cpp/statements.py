@@ -68,7 +68,7 @@ class CppWriter(Writer):
                 return f"{self.names[accumulator]}.total({self.listed([column])})"
             case Intrinsic(Operation.BROADCAST, [operand]):
                 return f"{type_of(term)}({self.term(operand)})"
-            case Intrinsic(Operation.ANY | Operation.IOTA as operation, arguments):
+            case Intrinsic(Operation.ANY | Operation.COUNT_LANES | Operation.IOTA as operation, arguments):
                 return f"{operation.spelling}({self.listed(arguments)})"
             case Intrinsic(operation) if operation in _CONSTANTS:
                 return _CONSTANTS[operation]

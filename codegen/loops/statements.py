@@ -90,6 +90,16 @@ class Store(Statement):
 
 
 @dataclass(eq=False)
+class Compress(Statement):
+    """Stores the lanes of `mask` side by side, from `position` on. It may overwrite a whole vector there."""
+
+    buffer: Buffer
+    position: Term
+    value: Term
+    mask: Term
+
+
+@dataclass(eq=False)
 class Mark(Statement):
     """Sets a selection's bit for each lane that `keep` holds in."""
 

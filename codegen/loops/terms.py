@@ -248,6 +248,7 @@ class Operation(enum.Enum):
     """What a target provides, with the number of arguments that it takes."""
 
     ANY = "any", 1  # whether a mask has a lane set
+    COUNT_LANES = "count_lanes", 1  # how many it has set
     ALL_LANES = "all_lanes", 0
     BROADCAST = "broadcast", 1
     IOTA = "iota", 1  # consecutive integers, from the first lane's

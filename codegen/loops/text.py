@@ -200,6 +200,9 @@ class _KernelText(Writer):
                 return f"{self.place(statement)} = {self.term(value)}"
             case statements.Store(value=value, atomic=atomic):
                 return f"atomic {atomic} {self.place(statement)}, {self.term(value)}"
+            case statements.Compress(buffer, position, value, mask):
+                kept = f"{self.term(value)}{self.masked(mask)}"
+                return f"compress {self.names[buffer]}[{self.term(position)}..] = {kept}"
             case statements.Mark(selection, position, keep, is_aligned):
                 verb = "mark" if is_aligned else "mark unaligned"
                 return f"{verb} {self.names[selection]}[{self.term(position)}] = {self.term(keep)}"

@@ -146,6 +146,9 @@ class _Verifier:
                     buffer,
                 )
                 _require(mask is not None or not value.is_vector, "a vector is stored without a mask", buffer)
+            case statements.Compress(buffer, _, value):
+                is_floats = value.is_vector and value.dtype == buffer.dtype == torch.float32
+                _require(is_floats and buffer.memory is Memory.STACK, "cannot compress into", buffer)
             case statements.Variable(local):
                 self.variables.add(local)
             case statements.Assign(local, value):

@@ -212,6 +212,33 @@ host:
     )
 
 
+def test_a_costly_sum_under_a_mask_compresses_its_operand(loop_ir):
+    texts = loop_ir("cpu", lambda x: x[x > 0].log().sum(), torch.randn(9))
+    assert_expected_inline(
+        texts["map_0"],
+        """\
+kernel map_0(in0: f32[], out0: f32[], n0):
+  parallel begin..end in pieces of floor_div(n0 + 8191, 8192), threads for work 19 * n0 + 3 * floor_div(n0 + 8191, 8192):
+    for i0 in begin..end:
+      acc0: cascaded sum of f32xN
+      for tile0 in (i0 * 8192)..minimum(i0 * 8192 + 8192, n0) by 1024:
+        tile_end0: i64 = lesser(minimum(i0 * 8192 + 8192, n0), tile0 + 1024)
+        kept0: stack f32[vector_width + 1024]
+        var count0: i64 = 0
+        vector i1, lanes0 in tile0..tile_end0:
+          v0: f32xN = in0[i1 if lanes0]
+          if any lanes1 = lanes0 & (0 < v0):
+            compress kept0[count0..] = v0 if lanes1
+            count0 = count0 + count_lanes(lanes1)
+        vector i2, lanes2 in 0..count0:
+          v1: f32xN = kept0[i2 if lanes2]
+          acc0 <- log(where(lanes2, v1, 1)) if lanes2
+      v2: f32 = sum_lanes(acc0)
+      out0[i0] = v2
+""",
+    )
+
+
 def test_threads_own_the_rows_of_a_scatter_and_prefetch_them(loop_ir):
     texts = loop_ir(
         "cpu",
@@ -235,6 +262,13 @@ kernel scatter_1(in0: i64[], out0: f32[], in1: f32[], n0, n1):
         out0[i1 + v1 * 32 if lanes0] = out0[i1 + v1 * 32 if lanes0] + in1[i0 * 32 + i1 if lanes0]
 """,
     )
+
+
+def test_threads_own_the_rows_of_a_scatter_whose_updates_are_reduced(loop_ir):
+    arguments = with_width(4, 32), torch.tensor([1, 1, 0]), with_width(3, 32)
+    texts = loop_ir("cpu", lambda x, i, y: x.index_add(0, i, y.softmax(1)), *arguments)
+    assert "whose row is in" in texts["scatter_1"]
+    assert "max_lanes" in texts["scatter_1"]
 
 
 def test_a_narrow_scatter_that_may_collide_runs_on_one_thread(loop_ir):

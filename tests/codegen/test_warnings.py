@@ -45,7 +45,7 @@ def test_the_runtime(compiler, monkeypatch):
 
 def varied(x, index):
     torch._assert_async(x.isfinite().all(), "is this a trigraph??/")
-    kept = x[x[:, 0] > 0]
+    kept = x[x[:, 0] > 0] * x[x > 0].log().sum()
     _, halved = torch.while_loop(lambda n, v: n > 0, lambda n, v: (n - 1, v / 2), (index.sum(), x[0].clone()))
     is_positive, is_small = x[index, 0] > 0, x[index, 1].abs() < 1
     return (

@@ -106,9 +106,11 @@ class _KernelScheduler(ReductionScheduler):
 
     def shares_rows(self) -> bool:
         """Whether each thread takes the updates of a scatter that fall in its own rows of the result."""
-        if self.nest.row is None or self.groups.contexts:
+        nest = self.nest
+        # Every thread would repeat a reduction that finds the row, or that is outside the loops.
+        if nest.row is None or reductions_over(nest.vars[0], [nest.row[0]]) or self.groups.placed_in(()):
             return False
-        return sizes.estimate(sizes.product(var.extent for var in self.nest.vars[1:])) >= _WIDE_ROW
+        return sizes.estimate(sizes.product(var.extent for var in nest.vars[1:])) >= _WIDE_ROW
 
     def segment_offsets(self) -> Value | None:
         """The offsets of the segments that the outermost loop runs over, if it does."""

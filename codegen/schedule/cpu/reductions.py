@@ -12,7 +12,18 @@ import torch
 
 from latebind.codegen.loops import statements, terms
 from latebind.codegen.loops.statements import Accumulate, Block, Start
-from latebind.codegen.loops.terms import Accumulator, Buffer, Call, Local, Memory, Method, Term, Total
+from latebind.codegen.loops.terms import (
+    Accumulator,
+    Buffer,
+    Call,
+    Local,
+    Memory,
+    Method,
+    Operation,
+    Term,
+    Total,
+)
+from latebind.codegen.schedule.cpu.compressing import operands_to_compress
 from latebind.codegen.schedule.cpu.expressions import (
     CpuScope,
     ExpressionScheduler,
@@ -41,7 +52,7 @@ _SHORT_SUM = 512
 _FEW_TERMS = 32
 # Below this cost, computing an element again beats keeping it in a row.
 _WORTH_KEEPING = 10
-_TILE = 512
+_TILE, _COMPRESSED_TILE = 512, 1024
 
 
 @dataclass(frozen=True)
@@ -170,20 +181,68 @@ class ReductionScheduler(ExpressionScheduler):
         roots = [first.where, *(reduction.body for reduction in group)]
         own_lanes = not in_lanes and should_vectorise(first.var, roots)
         accumulators = {r: _accumulator(r, in_lanes or own_lanes, own_lanes) for r in group}
-        with self.loop(Loop.of(first), scope, own_lanes) as step:
-            self.reductions_of(step, roots)
-            with self.branch(first.where, step) as kept:
-                self.reductions_of(kept, roots)
-                is_masked = own_lanes or (in_lanes and varies(first.where, step))
-                for reduction, accumulator in accumulators.items():
-                    term = self.shaped(reduction.body, kept, accumulator.is_vector)
-                    kept.body.append(Accumulate(accumulator, term, kept.lanes.mask if is_masked else None))
-            scope.body += map(Start, accumulators.values())
+        if own_lanes and (operands := operands_to_compress(group, lambda e: bool(self._row_of(e, scope)))):
+            step = self._reduce_compressed(accumulators, operands, scope)
+        else:
+            with self.loop(Loop.of(first), scope, own_lanes) as step:
+                self.reductions_of(step, roots)
+                with self.branch(first.where, step) as kept:
+                    self._accumulate(
+                        accumulators, kept, own_lanes or (in_lanes and varies(first.where, step))
+                    )
+                scope.body += map(Start, accumulators.values())
         if step in self._filling:
             self._rows[scope].update(self._filling.pop(step))
         for reduction, accumulator in accumulators.items():
             total = terms.Fold(reduction.combine, Total(accumulator)) if own_lanes else Total(accumulator)
             scope.values[reduction] = scope.let("v", total)
+
+    def _accumulate(
+        self, accumulators: Mapping[Reduce, Accumulator], scope: CpuScope, is_masked: bool
+    ) -> None:
+        self.reductions_of(
+            scope, [e for reduction in accumulators for e in (reduction.where, reduction.body)]
+        )
+        for reduction, accumulator in accumulators.items():
+            term = self.shaped(reduction.body, scope, accumulator.is_vector)
+            scope.body.append(Accumulate(accumulator, term, scope.lanes.mask if is_masked else None))
+
+    def _reduce_compressed(
+        self, accumulators: Mapping[Reduce, Accumulator], operands: Sequence[Expr], scope: CpuScope
+    ) -> CpuScope:
+        """For each tile, one loop keeps the operands that pass the mask, and another computes their terms.
+
+        Returns the scope of the first.
+        """
+        first = next(iter(accumulators))
+        loop, tile, start, count = Loop.of(first), inside(scope), Local("tile"), Local("count")
+        span = self.position(loop.start, scope), self.position(loop.stop, scope)
+        room = terms.Linear(
+            [(terms.Intrinsic(Operation.VECTOR_WIDTH), terms.ONE)], terms.integer(_COMPRESSED_TILE)
+        )
+        rows = {each: Buffer("kept", each.dtype, True, Memory.STACK, room) for each in operands}
+        stop = _tile_end(tile, start, _COMPRESSED_TILE, span[1])
+        tile.body += [*map(statements.Allocate, rows.values()), statements.Variable(count, terms.ZERO)]
+        with self.loop(loop, tile, True, (start, stop)) as step:
+            self.reductions_of(step, [first.where, *operands])
+            with self.branch(first.where, step) as kept:
+                for operand, row in rows.items():
+                    kept.body.append(
+                        statements.Compress(row, count, self.vector(operand, kept), kept.lanes.mask)
+                    )
+                added = terms.Intrinsic(Operation.COUNT_LANES, [kept.lanes.mask])
+                kept.body.append(statements.Assign(count, Call("add", [count, added], torch.int64)))
+        with self.loop(loop, tile, True, (terms.ZERO, count)) as later:
+            dense = inside(later, placement.Branch(first.where))
+            for operand, row in rows.items():
+                dense.values[operand] = dense.let(
+                    "v", terms.Read(row, later.values[loop.var], later.lanes.mask)
+                )
+            self._accumulate(accumulators, dense, is_masked=True)
+            later.body += dense.body
+        scope.body += map(Start, accumulators.values())
+        scope.body.append(statements.SerialLoop(tile.body, start, *span, step=_COMPRESSED_TILE))
+        return step
 
     # Reductions down columns. Rather than walk each vector of columns down all the rows, these take
     # a row at a time into an array of accumulators: memory streams, and per-row work is done once.
@@ -204,8 +263,7 @@ class ReductionScheduler(ExpressionScheduler):
             yield scope, span
             return
         tile, first = inside(scope), Local("tile")
-        whole = terms.Linear([(first, terms.ONE)], terms.integer(_TILE))
-        last = tile.let("tile_end", Call("lesser", [span[1], whole], torch.int64))
+        last = _tile_end(tile, first, _TILE, span[1])
         for group in groups:
             self._reduce_columns(group, columns, tile, (first, last), _TILE)
         yield tile, (first, last)
@@ -262,6 +320,11 @@ class ReductionScheduler(ExpressionScheduler):
                 term = Total(accumulator, step.values[columns]) if accumulator else self.vector(expr, step)
                 self._keep(rows[expr], term, step)
         self._rows[scope].update(rows)
+
+
+def _tile_end(tile: CpuScope, start: Local, length: int, stop: Term) -> Local:
+    whole = terms.Linear([(start, terms.ONE)], terms.integer(length))
+    return tile.let("tile_end", Call("lesser", [stop, whole], torch.int64))
 
 
 def look_ahead(ahead: Local, index: Local, last: Term) -> statements.Let:

@@ -90,8 +90,13 @@ i64 rank_sparse_keys(lb_host* host, i64* ranks, const i64* keys, i64 count) {
 void dense_ranks(lb_host* host, i64* ranks, i64* distinct, const i64* keys, i64 count) {
   *distinct = 0;
   if (count == 0) return;
-  i64 least = keys[0], greatest = keys[0];
-  for (i64 n = 1; n < count; ++n) least = lesser(least, keys[n]), greatest = greater(greatest, keys[n]);
+  Minimum<Vec<i64>> lowest;
+  Maximum<Vec<i64>> highest;
+  for_lanes(0, count, [&](i64 n, auto lanes) LB_LAMBDA {
+    const Vec<i64> some = load(keys + n, lanes);
+    lowest.add(some, lanes), highest.add(some, lanes);
+  });
+  const i64 least = lowest.across(), greatest = highest.across();
   const uint64_t words = uint64_t(greatest - least) / 64 + 1;
   const bool is_dense = words <= kWordsPerKey * count && count <= UINT32_MAX;
   *distinct = is_dense ? rank_by_bitmap(host, ranks, keys, count, least, words)

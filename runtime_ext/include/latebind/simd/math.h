@@ -15,6 +15,10 @@ constexpr f64 kPi = 3.141592653589793;
 template <class V>
 constexpr Lane<V> kShifter = sizeof(Lane<V>) == 4 ? 0x1.8p23 : 0x1.8p52;
 
+// Whether every lane's magnitude is below `limit`. That of a NaN is not.
+template <class V>
+LB_INLINE bool all_smaller(V x, f32 limit) { return all_below(bits_of(abs(x)), bits_of(limit)); }
+
 // A constant as high + low, where `high` has so few bits that multiplying it by an exponent is exact.
 struct Split {
   f32 high, low;
@@ -67,7 +71,7 @@ LB_INLINE V scale(V x, With<V, i32> n) { return x * power_of_two(n >> 1) * power
 template <class V>
 LB_INLINE V exp_f32(V x) {
   With<V, i32> n;
-  if (__builtin_expect(all(abs(x) < 86.f), 1)) {  // The result is normal, so scaling only adds to its exponent.
+  if (__builtin_expect(all_smaller(x, 86.f), 1)) {  // The result is normal, so scaling only adds to its exponent.
     const V fraction = reduced_expm1(x, n) + 1.f;
     return reinterpret<f32>(bits_of(fraction) + (n << 23));
   }
@@ -150,8 +154,9 @@ LB_INLINE V log_f32(V x, V correction = -0.f) {
   const auto joined = [&](V f) LB_LAMBDA {
     return mul_add(exponent, ln2.high, f + mul_add(exponent, ln2.low, log_tail(f) + correction));
   };
-  const With<V, bool> is_normal = (x >= 0x1p-126f) & (x < kInfinity);
-  if (__builtin_expect(all(is_normal), 1)) return joined(split_normal(x, exponent));
+  const i32 least = bits_of(0x1p-126f);
+  const bool are_normal = all_below(bits_of(x) - least, bits_of(kInfinity) - least);
+  if (__builtin_expect(are_normal, 1)) return joined(split_normal(x, exponent));
   return with_log_limits(x, joined(split_exponent(x, exponent)));
 }
 
@@ -187,10 +192,9 @@ LB_INLINE V sine_wave(V x) {
   const D sine = r * polynomial(r * r, 1., -0.16666666631802707, 0.008333331326443176,
                                 -0.00019840894470599305, 2.752663688152286e-06, -2.3909552696539303e-08);
   const V result = cast<f32>(reinterpret<f64>(bits_of(sine) ^ (bits_of(shifted) << 63)));
-  const auto huge = abs(x) > 0x1p20f;
-  if (__builtin_expect(!any(huge), 1)) return result;
+  if (__builtin_expect(all_smaller(x, 0x1p20f), 1)) return result;
   const auto from_libm = [](f32 lane) { return Cosine ? __builtin_cosf(lane) : __builtin_sinf(lane); };
-  return select(huge, lanewise(from_libm, x), result);
+  return select(abs(x) > 0x1p20f, lanewise(from_libm, x), result);
 }
 
 template <class V> LB_INLINE V sin_f32(V x) { return sine_wave<false>(x); }

@@ -42,6 +42,9 @@ LB_INLINE Register<f32> load_four(const f32* p) {
 template <class T, int N = kWidth<T>>
 LB_INLINE void store_first(T* p, Vector<T, N> x, int count) {
 #if LB_AVX512
+  // A load from the next row would wait for a masked store, whose vector overlaps it.
+  if constexpr (N > 4)
+    if (__builtin_constant_p(count) && count == 4) return store<T, 4>(p, Vector<T, 4>{x[0], x[1], x[2], x[3]});
   store_masked<T, N>(p, x, (1 << count) - 1);
 #else
   if (count == N) return store<T, N>(p, x);

@@ -151,6 +151,16 @@ LB_INLINE bool all(bool lane) { return lane; }
 LB_INLINE bool any(Mask mask) { return to_bits(mask) != 0; }
 LB_INLINE bool all(Mask mask) { return to_bits(mask) == kAllBits; }
 
+// Whether every lane is below `limit`, when both are read as unsigned.
+LB_INLINE bool all_below(i32 lane, i32 limit) { return uint32_t(lane) < uint32_t(limit); }
+LB_INLINE bool all_below(Vec<i32> x, i32 limit) {
+#if LB_AVX512  // GCC would widen the comparison's bits to a Mask, and narrow them again.
+  return !__builtin_ia32_ucmpd512_mask(x.parts[0], native::broadcast(limit), /* not less */ 5, kAllBits);
+#else
+  return all(x + INT32_MIN < limit + INT32_MIN);
+#endif
+}
+
 namespace detail {
 // The lanes of a mask that go with one register of a Vec<T>, as wide as T.
 template <class T, int Part>
