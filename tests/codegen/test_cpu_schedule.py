@@ -212,6 +212,23 @@ host:
     )
 
 
+def test_results_under_one_mask_share_a_branch(loop_ir):
+    def both(x):
+        kept, first, second = x > 0, x.clone(), -x
+        logarithm = x[kept].log()
+        first[kept], second[kept] = logarithm + 1, logarithm * 2
+        return first, second
+
+    text = loop_ir("cpu", both, torch.randn(9))["map_0"]
+    assert (text.count("out1["), text.count("if any"), text.count("log(")) == (1, 1, 1)
+
+
+def test_streams_are_prefetched_where_one_waits_for_a_mask(loop_ir):
+    arguments = torch.randn(9), torch.randn(9)
+    assert loop_ir("cpu", lambda x, y: y[x > 0].sum(), *arguments)["map_0"].count("prefetch") == 2
+    assert "prefetch" not in loop_ir("cpu", lambda x, y: (x * y).sum(), *arguments)["map_0"]
+
+
 def test_a_costly_sum_under_a_mask_compresses_its_operand(loop_ir):
     texts = loop_ir("cpu", lambda x: x[x > 0].log().sum(), torch.randn(9))
     assert_expected_inline(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -83,6 +84,16 @@ def _is_harmless(expr: Expr, scope: CpuScope, depth: int = 2) -> bool:
     return is_simple and all(_is_harmless(child, scope, depth - 1) for child in expr.children)
 
 
+def _outermost_guards(roots: Sequence[Expr]) -> list[Guard]:
+    seen: dict[Expr, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        if (expr := pending.pop()) not in seen:
+            seen[expr] = None
+            pending += reversed(expr.children) if isinstance(expr, Apply | Convert) else ()
+    return [expr for expr in seen if isinstance(expr, Guard)]
+
+
 class ExpressionScheduler:
     def __init__(self, operands: Operands, roots: Sequence[Expr] = ()) -> None:
         self.buffer, self.size = operands.buffer, operands.size
@@ -138,7 +149,7 @@ class ExpressionScheduler:
             case Convert(operand, target):
                 return Cast(self.value(operand, scope), target)
             case Guard():
-                return self.guard(expr, scope)
+                return self.guards([expr], scope)[0]
             case Index(position, size, wraps, failure):
                 checked = Local("v", torch.int64, varies(expr, scope))
                 given, limit = self.value(position, scope), self.size(size)
@@ -209,21 +220,38 @@ class ExpressionScheduler:
         active = terms.predicate("and", scope.lanes.mask, test)
         scope.body.append(statements.IfAnyLane(mask, active, inner.body))
 
-    def guard(self, expr: Guard, scope: CpuScope) -> Term:
-        result = Local("v", expr.dtype, varies(expr, scope))
-        scope.values[expr.condition] = scope.let("v", self.value(expr.condition, scope))
-        sides = [(expr.otherwise, False), (expr.then, True)]
-        sides.sort(key=lambda side: not _is_harmless(side[0], scope))
-        is_safe = _is_harmless(sides[0][0], scope)
-        initial = self.shaped(sides.pop(0)[0], scope, result.is_vector) if is_safe else None
-        scope.body.append(statements.Variable(result, initial))
-        for side, taken in sides:
-            with self.branch(expr.condition, scope, taken) as inner:
-                term = self.shaped(side, inner, result.is_vector)
-                if varies(expr.condition, scope):
-                    term = terms.select(inner.lanes.mask, term, result)
-                inner.body.append(statements.Assign(result, term))
-        return result
+    def guards(self, group: Sequence[Guard], scope: CpuScope) -> list[Local]:
+        """The values of guards that have one condition, and so share their branches."""
+        condition = group[0].condition
+        scope.values[condition] = scope.let("v", self.value(condition, scope))
+        results = [Local("v", guard.dtype, varies(guard, scope)) for guard in group]
+        branches: dict[bool, list[tuple[Local, Expr]]] = {False: [], True: []}
+        for guard, result in zip(group, results, strict=True):
+            sides = [(guard.otherwise, False), (guard.then, True)]
+            sides.sort(key=lambda side: not _is_harmless(side[0], scope))
+            is_safe = _is_harmless(sides[0][0], scope)
+            initial = self.shaped(sides.pop(0)[0], scope, result.is_vector) if is_safe else None
+            scope.body.append(statements.Variable(result, initial))
+            for side, taken in sides:
+                branches[taken].append((result, side))
+        for taken in filter(branches.get, branches):
+            with self.branch(condition, scope, taken) as inner:
+                for result, side in branches[taken]:
+                    term = self.shaped(side, inner, result.is_vector)
+                    if varies(condition, scope):
+                        term = terms.select(inner.lanes.mask, term, result)
+                    inner.body.append(statements.Assign(result, term))
+        return results
+
+    def share_branches(self, roots: Sequence[Expr], scope: CpuScope) -> None:
+        """Schedules alike guards together, so that what their sides have in common is done once."""
+        groups: dict[Expr, list[Guard]] = defaultdict(list)
+        for guard in _outermost_guards(roots):
+            if scope.home_of(guard) is scope and scope.lookup(guard) is None:
+                groups[guard.condition].append(guard)
+        for group in groups.values():
+            if len(group) > 1:
+                scope.values.update(zip(group, self.guards(group, scope), strict=True))
 
     @contextlib.contextmanager
     def loop(

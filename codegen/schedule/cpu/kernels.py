@@ -198,8 +198,10 @@ class _KernelScheduler(ReductionScheduler):
     def loops_from(self, level: int, scope: CpuScope, span: Span | None = None) -> None:
         nest = self.nest
         self.reductions_of(scope, nest.expressions)
-        for where, writes in itertools.groupby(nest.writes_at(level), key=lambda write: write.where):
+        for where, group in itertools.groupby(nest.writes_at(level), key=lambda write: write.where):
+            writes = list(group)
             with self.branch(where, scope) as inner:
+                self.share_branches([write.value for write in writes], inner)
                 for write in writes:
                     self.write(write, inner)
         if level == len(nest.vars):

@@ -1,14 +1,15 @@
-"""Finds the rows that a kernel reaches through an index tensor, which the hardware cannot foresee."""
+"""Finds the loads that the hardware would fetch too late: rows behind an index, and streams under a mask."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latebind.codegen.schedule.nests import Nest
 from latebind.lowering.analysis import placement
-from latebind.lowering.analysis.placement import Loop, Placements
-from latebind.lowering.tensor_ir import bounds, positions, scalar
+from latebind.lowering.analysis.placement import Branch, Loop, Placements
+from latebind.lowering.tensor_ir import bounds, positions, scalar, sizes
 from latebind.lowering.tensor_ir.expr import (
     ORIGIN,
     TRUE,
@@ -27,6 +28,8 @@ from latebind.lowering.tensor_ir.values import Value
 
 # Finding a row's address twice must cost much less than waiting for the row.
 _MOST_COST = 12
+# How many elements ahead a stream is asked for.
+STREAM_DISTANCE = 1024
 
 
 @dataclass(frozen=True)
@@ -82,3 +85,23 @@ def _unchecked(position: Expr) -> Expr:
     if isinstance(position, Affine | Division):
         return scalar.rebuild(position, [_unchecked(child) for child in position.children])
     return position
+
+
+def masked_streams(placements: Placements) -> set[Expr]:
+    """The contiguous loads of each long loop in which some load waits for a mask that is read from memory.
+
+    The processor then runs too few steps ahead to hide their latency.
+    """
+    streams: dict[Loop, set[Expr]] = defaultdict(set)
+    waiting: set[Loop] = set()
+    for load in (expr for expr in placements if isinstance(expr, Load)):
+        for context in placements[load]:
+            loop = next((frame for frame in reversed(context) if isinstance(frame, Loop)), None)
+            if loop is None or sizes.at_most(loop.var.extent, STREAM_DISTANCE):
+                continue
+            if positions.stride_along(load.indices[0], loop.var) == 1:
+                streams[loop].add(load)
+                tested = loads([context[-1].condition]) if isinstance(context[-1], Branch) else []
+                if load not in tested and any(loop.var in each.free for each in tested):
+                    waiting.add(loop)
+    return set().union(*(streams[loop] for loop in waiting))

@@ -32,7 +32,12 @@ from latebind.codegen.schedule.cpu.expressions import (
     inside,
     varies,
 )
-from latebind.codegen.schedule.cpu.prefetching import GatheredRow, summed_rows
+from latebind.codegen.schedule.cpu.prefetching import (
+    STREAM_DISTANCE,
+    GatheredRow,
+    masked_streams,
+    summed_rows,
+)
 from latebind.codegen.schedule.cpu.vectorising import (
     SHORT_REDUCTION,
     reductions_over,
@@ -83,6 +88,7 @@ class ReductionScheduler(ExpressionScheduler):
         self.nest, self.placements = nest, nest.placements
         self.groups = ReductionGroups(nest.expressions, self.placements, masks=False)
         self.kept = self._worth_keeping() if self.groups.contexts else set()
+        self.streams = masked_streams(self.placements)
         # Rows that a thread needs, to be allocated before the threads start.
         self.scratch: list[tuple[Buffer, sizes.Size]] = []
         # The rows that each scope can read, and those that its loop is still writing.
@@ -144,6 +150,14 @@ class ReductionScheduler(ExpressionScheduler):
         if (row := self._row_of(expr, scope)) is not None:
             return self._element(row, scope, varies(expr, scope))
         term = super().compute(expr, scope)
+        if (
+            expr in self.streams
+            and isinstance(term, terms.Read)
+            and term.mask
+            and not term.position.is_vector
+        ):
+            later = terms.Linear([(term.position, terms.ONE)], terms.integer(STREAM_DISTANCE))
+            scope.body.append(statements.Prefetch(term.buffer, later, terms.ONE))
         if not self.kept or (scope.context, expr) not in self.kept:
             return term
         frame = scope.context[-1] if scope.context else None
