@@ -89,6 +89,7 @@ def test_layouts_and_edges(kernels: Kernels, dtype: torch.dtype, left: str, righ
         (2, 50, 1, 70),
     ]
     shapes += [(1, m, 17 + 5 * m, 131) for m in range(1, 14)]
+    shapes += [(1, m, 3 * m + 1, 419) for m in (7, 12, 19, 24, 25)]
     shapes += [(1, 200, 300, 270), (2, 61, 130, 33), (13, 7, 5, 3), (1, 130, 3, 1100), (1, 4, 70, 2500)]
     for (batch, m, n, k), biased in itertools.product(shapes, (False, True)):
         bias = fenced(integers(n, dtype=dtype)) if biased else None

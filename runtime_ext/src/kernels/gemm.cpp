@@ -15,8 +15,8 @@ using native::Register;
 constexpr int kDenseSteps = 4, kCacheLine = 64;
 constexpr int kDotRows = 3 * kRegisters / 16, kDotColumns = 4;
 
-// Up to these numbers of rows, packing b does not pay. docs/cpu-runtime.md has the measurements.
-constexpr i64 kMostDotRows = 6, kMostStreamingRows = 18;
+// Up to these numbers of rows, packing b does not pay, as measured with AVX2 and with AVX-512.
+constexpr i64 kMostDotRows = 24, kMostStreamingRows = 18;
 
 // A packed block of b takes at most 256 KiB, half of a small L2 cache.
 constexpr i64 kBlockDepth = 256;
@@ -157,23 +157,21 @@ i64 dense_tiles(const Product<T>& product, Prefetcher& prefetcher) {
   return row;
 }
 
-// Rows x kDotColumns elements of `out`.
+// Rows x kDotColumns elements of `out`, whose columns are `gap` apart.
 template <class T, int Rows>
-void dot_tile(const Product<T>& p, i64 row, i64 column, Prefetcher& prefetcher) {
-  Prefetcher ahead = prefetcher;
-  const int columns = int(lesser(kDotColumns, p.n - column));
+LB_INLINE void dot_tile(const Product<T>& p, i64 row, i64 column, i64 gap, Prefetcher& ahead) {
   const T *a[Rows], *b[kDotColumns];
   Register<T> sums[Rows][kDotColumns];
-  LB_UNROLL for (int c = 0; c < kDotColumns; ++c) b[c] = p.b.from(0, column + lesser(c, columns - 1)).data;
+  LB_UNROLL for (int c = 0; c < kDotColumns; ++c) b[c] = p.b.from(0, lesser(column + c * gap, p.n - 1)).data;
   LB_UNROLL for (int r = 0; r < Rows; ++r) {
     a[r] = p.a.from(row + r, 0).data;
     LB_UNROLL for (int c = 0; c < kDotColumns; ++c) sums[r][c] = Register<T>{};
   }
   const auto step = [&](i64 i, auto load) LB_LAMBDA {
     Register<T> down[Rows];
-    LB_UNROLL for (int r = 0; r < Rows; ++r) down[r] = load(a[r] + i);
+    LB_UNROLL for (int r = 0; r < Rows; ++r) down[r] = native::in_register<T>(load(a[r] + i));
     LB_UNROLL for (int c = 0; c < kDotColumns; ++c) {
-      const Register<T> x = native::in_register<T>(load(b[c] + i));
+      const Register<T> x = Rows == 1 ? load(b[c] + i) : native::in_register<T>(load(b[c] + i));
       LB_UNROLL for (int r = 0; r < Rows; ++r) sums[r][c] = native::mul_add<T>(down[r], x, sums[r][c]);
     }
   };
@@ -181,32 +179,48 @@ void dot_tile(const Product<T>& p, i64 row, i64 column, Prefetcher& prefetcher) 
   if (whole < p.k)
     step(whole, [&](const T* at) LB_LAMBDA { return native::load_first(at, int(p.k - whole)); });
   for (i64 i = 0; i < whole; i += kWidth<T>) {
-    ahead.advance();
+    if (Rows > 1) ahead.advance();
     step(i, [](const T* at) LB_LAMBDA { return native::load(at); });
   }
-  prefetcher = ahead;
   LB_UNROLL for (int r = 0; r < Rows; ++r) {
+    T* const out = p.out + (row + r) * p.out_stride;
+    const T* const addend = p.addend ? p.addend + (row + r) * p.addend_stride : nullptr;
     LB_UNROLL for (int c = 0; c < kDotColumns; c += kGroup<T>) {
-      const int count = int(greater(0, lesser(kGroup<T>, columns - c)));
-      Register<T> x = native::lane_sums<T>(sums[r] + c);
-      if (p.addend) x += native::load_first(p.addend + (row + r) * p.addend_stride + column + c, count);
-      native::store_first<T>(p.out + (row + r) * p.out_stride + column + c, x, count);
+      const Register<T> x = native::lane_sums<T>(sums[r] + c);
+      LB_UNROLL for (int lane = 0; lane < kGroup<T>; ++lane) {
+        const i64 at = column + (c + lane) * gap;
+        if (at < p.n) out[at] = addend ? x[lane] + addend[at] : x[lane];
+      }
     }
   }
 }
 
+// The `gap` tiles that cover the columns from `first` on.
+template <class T, int Rows>
+void dot_tiles(const Product<T>& product, i64 row, i64 first, i64 gap, Prefetcher& prefetcher) {
+  const Product<T> p = product;
+  Prefetcher ahead = prefetcher;
+  for (i64 column = first; column < first + gap; ++column) dot_tile<T, Rows>(p, row, column, gap, ahead);
+  prefetcher = ahead;
+}
+
 template <class T, int... I>
 void dot_products(const Product<T>& p, native::Indices<I...>) {
-  static constexpr decltype(&dot_tile<T, 1>) kernels[] = {dot_tile<T, I + 1>...};
-  // While one set of b's columns is in use, the tiles share the work of fetching the next.
+  static constexpr decltype(&dot_tiles<T, 1>) kernels[] = {dot_tiles<T, I + 1>...};
   const i64 tiles = ceil_div(p.m, kDotRows);
-  const bool adjacent = p.b.column_stride == p.k;
-  const i64 ahead_step = adjacent && tiles > 1 ? ceil_div(kDotColumns * kRegisterBytes, tiles) : 0;
+  if (tiles == 1) {
+    // Far-apart columns read b as a few long sequences, which the hardware prefetches. Neighbours would
+    // interleave short ones, and get half the bandwidth of L2.
+    Prefetcher idle(p.b.data, 0);
+    return kernels[p.m - 1](p, 0, 0, ceil_div(p.n, kDotColumns), idle);
+  }
+  // While one set of b's columns is in use, the tiles share the work of fetching the next.
+  const i64 ahead_step = p.b.column_stride == p.k ? ceil_div(kDotColumns * kRegisterBytes, tiles) : 0;
   for (i64 column = 0; column < p.n; column += kDotColumns) {
     Prefetcher ahead(p.b.from(0, column + kDotColumns).data, ahead_step);
     for (i64 row = 0, rows; row < p.m; row += rows) {
       rows = next_tile_rows(p.m - row, kDotRows);
-      kernels[rows - 1](p, row, column, ahead);
+      kernels[rows - 1](p, row, column, 1, ahead);
     }
   }
 }
