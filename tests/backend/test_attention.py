@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import latebind
 from latebind import _pipeline
@@ -55,6 +56,17 @@ def test_any_number_of_rows_in_one_routine():
     assert_agrees(compiled(on_kept_rows), on_kept_rows, calls)
     explanation = str(latebind.explain(on_kept_rows, *calls[0]))
     assert "  attention" in explanation and "matmul" not in explanation
+
+
+def test_gradient_where_a_finite_mask_hides_every_key():
+    def total(x, mask):
+        return attend(x, x, x, mask).square().sum()
+
+    x, mask = torch.randn(2, 2, 5, 8, requires_grad=True), torch.zeros(2, 1, 1, 5)
+    mask[0] = torch.finfo(mask.dtype).min
+    with sdpa_kernel(SDPBackend.MATH):  # The fused kernel's gradient is too large by the number of keys.
+        expected = torch.autograd.grad(total(x, mask), x)
+    torch.testing.assert_close(torch.autograd.grad(compiled(total)(x, mask), x), expected)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from operators.opinfo.bundle import Bundle
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchRuntimeError, Unsupported
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import latebind
 from latebind import _pipeline
@@ -230,8 +231,10 @@ class GradientTrial(Trial):
         except Mismatch:
             if isinstance(expected, Exception):
                 raise
-            # Where terms cancel, it may be eager's float32 that is off.
-            exact = self.in_eager([x.double() for x in args])
+            # It may be eager that is off: its float32 where terms cancel, or its fused attention's
+            # gradient where a finite mask hides every key.
+            with sdpa_kernel(SDPBackend.MATH):
+                exact = self.in_eager([x.to(self.program.widest_dtype) for x in args])
             super().check(actual, [x.to(like.dtype) for x, like in zip(exact, expected, strict=True)], args)
 
     def assert_close(self, actual, expected):

@@ -89,6 +89,7 @@ class PythonProgram:
     source: str
     kind: str = "python"  # or "compiled"
     edges = ("no elements", "one element", "all low", "all high", "zeros", "second", "third", "fourth")
+    widest_dtype = torch.float64
 
     @staticmethod
     def from_seed(seed, most_steps, kind="python"):

@@ -54,6 +54,7 @@ class Program:
     widths: tuple  # of each matrix; None if it varies
     kind: str = "tensors"  # or "gradients"
     edges = ("no rows", "one row", "tiny", "all low", "all high")
+    widest_dtype = torch.float64
 
     @staticmethod
     def from_seed(seed, most_steps, kind="tensors"):

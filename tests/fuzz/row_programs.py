@@ -83,6 +83,7 @@ def attend(h, number, mask, is_causal=False):
 @dataclass(frozen=True)
 class RowProgram(Program):
     edges = ("one row", "tiny", "all low", "all high", "padded", "padded on the left")
+    widest_dtype = WEIGHTS.dtype
 
     @staticmethod
     def from_seed(seed, most_steps, kind="rows"):
