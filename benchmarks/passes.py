@@ -3,7 +3,7 @@
     python benchmarks/passes.py [--only PROGRAM ...] [--passes PASS ...]
 
 Each program is traced once. A pass is timed only where the C++ differs without it. For a GPU it counts
-kernels and the host's reads of sizes, which needs no GPU.
+launches and the host's reads of sizes, which needs no GPU.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,8 @@ from latebind import _cpu, _triton
 from latebind._export.flatten import UserInput, flatten_program
 from latebind._pipeline import first_gpu, plan
 from latebind.codegen import cpp, triton
+from latebind.codegen.loops import host
+from latebind.codegen.loops.statements import Block
 from latebind.lowering.passes import passes_in, steps_for
 from latebind.lowering.targets import CPP
 from latebind.lowering.tensor_ir.values import CPU
@@ -158,7 +160,7 @@ class Gains:
     # The time without the pass, over the time with it.
     slowdowns: dict[str, float] = field(default_factory=dict)
     # How many more there are without it.
-    kernels: dict[str, int] = field(default_factory=dict)
+    launches: dict[str, int] = field(default_factory=dict)
     host_reads: dict[str, int] = field(default_factory=dict)
 
 
@@ -214,29 +216,43 @@ def _seconds(run: Callable[[list[Any]], object], calls: Sequence[list[Any]]) -> 
 
 
 def gpu_counts(traced: Traced, without: Sequence[str]) -> tuple[int, int]:
-    """The kernels and the host's reads."""
+    """The launches and the host's reads."""
     device = first_gpu(traced.graph) or CPU
     program = plan(traced.graph, traced.constant_inputs, _triton.target_for(device), without=without)
     code = triton.print_program(program, device)
-    return len(code.kernel_names), len(code.host_reads)
+    return len(_launches(code.module.body, code.functions)), len(code.host_reads)
+
+
+def _launches(block: Block, functions: Mapping[host.Launch, str]) -> list[object]:
+    """What each one runs. A routine counts as one, and a region's body counts once."""
+    found: list[object] = []
+    for statement in block:
+        if isinstance(statement, host.Launch):
+            found.append(functions[statement])
+        elif isinstance(statement, host.ListMarked | host.MultiplyRows | host.CallRoutine):
+            found.append(type(statement))
+        for name in statement.blocks:
+            inner = _launches(getattr(statement, name), functions)
+            found += set(inner) if isinstance(statement, host.SideBySide) else inner
+    return found
 
 
 def measure(program: str, traced: Traced, names: Sequence[str], rounds: int, gains: dict[str, Gains]) -> None:
     if traced.calls:
         for name, ratio in slowdowns(traced, [n for n in names if n in CPU_PASSES], rounds).items():
             gains[name].slowdowns[program] = ratio
-    kernels, reads = gpu_counts(traced, ())
+    launches, reads = gpu_counts(traced, ())
     for name in (name for name in names if name in GPU_PASSES):
-        kernels_without, reads_without = gpu_counts(traced, [name])
-        if kernels_without != kernels:
-            gains[name].kernels[program] = kernels_without - kernels
+        launches_without, reads_without = gpu_counts(traced, [name])
+        if launches_without != launches:
+            gains[name].launches[program] = launches_without - launches
         if reads_without != reads:
             gains[name].host_reads[program] = reads_without - reads
 
 
 def table(gains: dict[str, Gains]) -> str:
     lines = [
-        "| Pass | Programs changed | Mean time without it | Largest | GPU kernels | GPU host reads |",
+        "| Pass | Programs changed | Mean time without it | Largest | GPU launches | GPU host reads |",
         "|---|---|---|---|---|---|",
     ]
     for name, gain in gains.items():
@@ -257,7 +273,7 @@ def _cells(name: str, gain: Gains) -> list[str]:
         times = [str(len(gain.slowdowns)), f"{mean:.2f}x", f"{largest:.2f}x `{program}`"]
     if name not in GPU_PASSES:
         return [*times, "CPU only", ""]
-    return [*times, *(f"{sum(more.values()):+}" if more else "" for more in (gain.kernels, gain.host_reads))]
+    return [*times, *(f"{sum(more.values()):+}" if more else "" for more in (gain.launches, gain.host_reads))]
 
 
 def main() -> None:

@@ -39,6 +39,12 @@ def test_one_command_shows_what_passes_gain():
     assert "| `plan_memory` | needed for correctness |" in printed
 
 
+def test_launches_that_experts_share_count_once():
+    chosen = "--only moe_experts --passes interleave_experts"
+    command = [sys.executable, ROOT / "benchmarks" / "passes.py", *shlex.split(chosen)]
+    assert "| `interleave_experts` | GPU only |  |  | +" in subprocess.check_output(command, text=True)
+
+
 def test_peak_memory_is_seen_at_every_point_of_one_process():
     script = """
 import timing
