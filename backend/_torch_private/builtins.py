@@ -10,3 +10,4 @@ no_torch_function = torch._C.DisableTorchFunction
 tensor = torch._refs.tensor  # takes symbolic numbers
 nested_values = torch._nested_get_values
 cross_entropy_loss = torch._C._nn.cross_entropy_loss
+nll_loss_nd = torch._C._nn.nll_loss_nd

@@ -48,18 +48,21 @@ def are_the_same(first: Sequence[Size], second: Sequence[Size]) -> bool:
 
 
 def require(condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:
-    """Raise when the program runs unless the condition holds. Tracing learns nothing."""
+    """Raise when the program runs unless the condition holds."""
     if not is_late(condition):
         if not condition:
             raise error(message)
     elif not known(condition):
-        # An assertion has only a message, so that names the type for lowering.
-        text = message if error is RuntimeError else f"{error.__name__}: {message}"
-        torch.ops.aten._assert_scalar.default(condition, text)
+        torch.ops.aten._assert_scalar.default(condition, _naming(error, message))
 
 
-def require_all(conditions: torch.Tensor, message: str) -> None:
-    torch._assert_async(conditions.all(), message)
+def require_all(conditions: torch.Tensor, message: str, error: type[Exception] = RuntimeError) -> None:
+    torch._assert_async(conditions.all(), _naming(error, message))
+
+
+def _naming(error: type[Exception], message: str) -> str:
+    """An assertion has only a message, so that names the type for lowering."""
+    return message if error is RuntimeError else f"{error.__name__}: {message}"
 
 
 def read_size(count: torch.Tensor) -> Size:

@@ -2,6 +2,7 @@
 
 import copy
 
+import export.harness
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,6 +39,71 @@ BROADCASTS = {
 @pytest.mark.parametrize("name", BROADCASTS)
 def test_two_counts_broadcast(name):
     check(lambda x, p, y, q: BROADCASTS[name](x[p], y[q]), two_selections(EQUAL_OR_ONE), grad=True)
+
+
+def _classes(x):
+    return (x > 0).long()
+
+
+# Eager wants these operands to have as many rows as each other.
+PAIRED = {
+    "binary_cross_entropy": lambda a, b: F.binary_cross_entropy(a.sigmoid(), b.detach().sigmoid()),
+    "with_logits": lambda a, b: F.binary_cross_entropy_with_logits(a, b.sigmoid(), reduction="none"),
+    "multilabel_margin": lambda a, b: F.multilabel_margin_loss(a, _classes(b) - 1, reduction="none"),
+    "gaussian": lambda a, b: F.gaussian_nll_loss(a, -a, b.exp(), full=True, eps=0.5, reduction="none"),
+    "gaussian_by_row": lambda a, b: F.gaussian_nll_loss(a, -a, b[:, 0].exp()),
+    "gaussian_by_column": lambda a, b: F.gaussian_nll_loss(a, -a, b[:, :1].exp(), reduction="sum"),
+    "classes_of_tokens": lambda a, b: F.cross_entropy(a[:, :2, None] * a[:, None], _classes(b)),
+    "classes_of_voxels": lambda a, b: F.nll_loss(
+        a[:, :2, None, None, None] * a[:, None, None, :, None],
+        _classes(b)[:, None, :, None],
+        reduction="none",
+    ),
+    "bilinear": lambda a, b: F.bilinear(a, b, torch.arange(18.0).view(2, 3, 3)),
+    "trapezoid": lambda a, b: torch.trapezoid(a, b[:, 0], dim=0),
+    "cumulative_trapezoid": lambda a, b: torch.cumulative_trapezoid(a, b[:, 0], dim=0),
+    "repeat_interleave": lambda a, b: a.repeat_interleave(_classes(b).sum(1), 0),
+    "prelu": lambda a, b: F.prelu(a.T, b[:, 0]),
+}
+
+
+@pytest.mark.parametrize("name", PAIRED)
+def test_two_counts_that_must_agree(name):
+    def program(x, p, y, q):
+        return PAIRED[name](x[p], y[q])
+
+    calls = two_selections([(4, 4), (0, 0), (1, 1)])
+    compiled = check(program, calls, grad=True)
+    assert "eager_call" not in "".join(graph.code for graph in compiled.graphs)
+    export.harness.check(program, calls)  # It fails on a fallback.
+
+
+@pytest.mark.parametrize("name", PAIRED)
+def test_two_counts_that_differ_do_as_in_eager(name):
+    def program(x, p, y, q):
+        return PAIRED[name](x[p], y[q])
+
+    compiled = torch.compile(program, backend="latebind", fullgraph=True, options={"fallback": "error"})
+    for call in two_selections([(3, 3), (4, 2), (4, 1), (1, 3), (2, 0)]):
+        try:
+            expected = program(*call)
+        except (RuntimeError, ValueError) as error:
+            # Where eager has a ValueError, the assertion that Dynamo adds may come first.
+            with pytest.raises((type(error), RuntimeError), match=r"test_late_sizes\.py:\d+, in"):
+                compiled(*call)
+        else:
+            torch.testing.assert_close(compiled(*call), expected)
+
+
+def test_a_negative_variance_raises():
+    def loss(x, keep):
+        return F.gaussian_nll_loss(x[keep], -x[keep], x[keep])
+
+    compiled = torch.compile(loss, backend="latebind", fullgraph=True, options={"fallback": "error"})
+    x = torch.tensor([1.0, -1.0, 2.0])
+    torch.testing.assert_close(compiled(x, x > 0), loss(x, x > 0))
+    with pytest.raises(ValueError, match="negative"):
+        compiled(x, x < 2)
 
 
 WRITES = {

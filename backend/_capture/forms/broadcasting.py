@@ -86,6 +86,12 @@ def stretch(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return x
 
 
+def match_sizes(first: Sequence[Size], second: Sequence[Size], message: str) -> None:
+    """For operands that do not broadcast. It is checked at run time, and tracing relies on it."""
+    for size, other in zip(first, second, strict=True):
+        torch._check(size == other, lambda: message)
+
+
 def _step(size: Size) -> Size:
     """1 to walk along a dimension of this size, 0 to repeat its only element."""
     return torch.sym_min(torch.sym_max(size - 1, 0), 1)
@@ -166,3 +172,24 @@ def matmul(input: Tensor, other: Tensor) -> Any:
     if not (_doubtful_dims(input, shapes[0]) or _doubtful_dims(other, shapes[1])):
         return NotImplemented
     return stretch(input, shapes[0]) @ stretch(other, shapes[1])
+
+
+@form("repeat_interleave")
+def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, **rest: Any) -> Any:
+    if not (isinstance(repeats, Tensor) and repeats.dim() == 1 and input.dim()):
+        return NotImplemented
+    shape = [input.numel() if dim is None else input.shape[dim]]
+    if not _doubtful_dims(repeats, shape):
+        return NotImplemented
+    return input.repeat_interleave(stretch(repeats, shape), dim, **rest)
+
+
+@form("prelu")
+def prelu(input: Tensor, weight: Tensor) -> Any:
+    if not (input.dim() > 1 and weight.dim() == 1 and input.dtype == weight.dtype):
+        return NotImplemented
+    channels = input.shape[1:2]
+    if not _doubtful_dims(weight, channels):
+        return NotImplemented
+    slopes = stretch(weight, channels).view(*channels, *[1] * (input.dim() - 2))
+    return torch.where(input > 0, input, input.masked_fill(input > 0, 0) * slopes)

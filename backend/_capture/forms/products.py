@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._capture.forms.broadcasting import common_size
+from latebind._capture.forms.broadcasting import common_size, match_sizes
 from latebind._capture.table import form
 
 
@@ -38,6 +38,13 @@ def inner(input: Tensor, other: Tensor) -> Any:
         return NotImplemented
     torch._check(input.shape[-1] == other.shape[-1], lambda: "inner needs last dimensions of one size")
     return torch.tensordot(input, other, ([-1], [-1]))
+
+
+@form(torch.bilinear)
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if input1.dim() == input2.dim():
+        match_sizes(input1.shape[:-1], input2.shape[:-1], "bilinear needs inputs of one batch shape")
+    return NotImplemented
 
 
 @form(torch.linalg.multi_dot)

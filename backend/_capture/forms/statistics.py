@@ -8,8 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latebind._capture.forms.broadcasting import match_sizes
 from latebind._capture.precision import widened
 from latebind._capture.table import dense, form, late
+from latebind._torch_private.symbols import require
+
+_ONE_X_EACH = "there must be one `x` value for each sample point"
 
 
 def _differentiated(arguments: list[Any]) -> bool:
@@ -61,5 +65,14 @@ def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = 1, dim: int = -1)
     if not y.is_floating_point() or (x is not None and x.dim() not in (1, y.dim())):
         return NotImplemented
     y = y.movedim(dim, -1)
+    if x is not None and x.dim() == 1:
+        require((x.shape[0] == y.shape[-1]) | (y.shape[-1] == 0), _ONE_X_EACH)
     widths = dx if x is None else (x if x.dim() == 1 else x.movedim(dim, -1)).diff()
     return ((y[..., 1:] + y[..., :-1]) * widths).sum(-1) / 2
+
+
+@form("cumulative_trapezoid")
+def cumulative_trapezoid(y: Tensor, x: Tensor, *, dim: int = -1) -> Any:
+    if x.dim() == 1 and y.dim():
+        match_sizes(x.shape, [y.shape[dim]], _ONE_X_EACH)
+    return NotImplemented
