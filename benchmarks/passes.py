@@ -232,7 +232,7 @@ def _launches(block: Block, functions: Mapping[host.Launch, str]) -> list[object
         elif isinstance(statement, host.ListMarked | host.MultiplyRows | host.CallRoutine):
             found.append(type(statement))
         for name in statement.blocks:
-            inner = _launches(getattr(statement, name), functions)
+            inner = _launches(getattr(statement, name) or [], functions)
             found += set(inner) if isinstance(statement, host.SideBySide) else inner
     return found
 

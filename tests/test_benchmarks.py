@@ -40,7 +40,7 @@ def test_one_command_shows_what_passes_gain():
 
 
 def test_launches_that_experts_share_count_once():
-    chosen = "--only moe_experts --passes interleave_experts"
+    chosen = "--only moe_experts length_regulator --passes interleave_experts"
     command = [sys.executable, ROOT / "benchmarks" / "passes.py", *shlex.split(chosen)]
     assert "| `interleave_experts` | GPU only |  |  | +" in subprocess.check_output(command, text=True)
 
