@@ -35,7 +35,7 @@ def test_one_command_shows_what_passes_gain():
     command = [sys.executable, ROOT / "benchmarks" / "passes.py", *shlex.split(chosen), "--rounds", "1"]
     printed = subprocess.check_output(command, text=True)
     assert "| `keep_scalars_in_kernels` | 1 |" in printed
-    assert "| `hoist_sizes` | GPU only |  |  |  | +1 |" in printed
+    assert "| `hoist_sizes` | GPU only |  |  | +2 | +1 |" in printed
     assert "| `plan_memory` | needed for correctness |" in printed
 
 
