@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from latebind._torch_private import tensor_kinds
-from latebind._torch_private.symbols import Size, read_size, require_all
+from latebind._torch_private.symbols import Size, match_sizes, read_size, require_all
 from latebind._tracer.interruptions import Refusal
 
 Function = Callable[..., Any]
@@ -228,8 +228,7 @@ def _add(first: Any, second: Any) -> Any:
         return NotImplemented
     if not isinstance(first, Sparse):
         return first + _to_dense(second)
-    for a, b in zip(first.shape, second.shape, strict=True):
-        torch._check(a == b, lambda: "sparse tensors that are added must have one shape")
+    match_sizes(first.shape, second.shape, "sparse tensors that are added must have one shape")
     places, elements = (
         torch.cat([first.places, second.places], 1),
         torch.cat([first.elements, second.elements]),

@@ -42,9 +42,14 @@ def known(condition: Any) -> bool:
     return bool(condition)
 
 
+def equal_sizes(first: Sequence[Size], second: Sequence[Size]) -> Any:
+    """The condition that these sizes are equal, which makes no guard."""
+    return symbolic_shapes.sym_eq(tuple(first), tuple(second))
+
+
 def are_the_same(first: Sequence[Size], second: Sequence[Size]) -> bool:
     """Whether these sizes are equal in every call."""
-    return symbolic_shapes.statically_known_true(symbolic_shapes.sym_eq(tuple(first), tuple(second)))
+    return symbolic_shapes.statically_known_true(equal_sizes(first, second))
 
 
 def require(condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:
@@ -63,6 +68,12 @@ def require_all(conditions: torch.Tensor, message: str, error: type[Exception] =
 def _naming(error: type[Exception], message: str) -> str:
     """An assertion has only a message, so that names the type for lowering."""
     return message if error is RuntimeError else f"{error.__name__}: {message}"
+
+
+def match_sizes(first: Sequence[Size], second: Sequence[Size], message: str) -> None:
+    """For operands that do not broadcast. It is checked at run time, and tracing relies on it."""
+    for size, other in zip(first, second, strict=True):
+        torch._check(size == other, lambda: message)
 
 
 def read_size(count: torch.Tensor) -> Size:

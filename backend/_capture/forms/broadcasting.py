@@ -86,12 +86,6 @@ def stretch(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return x
 
 
-def match_sizes(first: Sequence[Size], second: Sequence[Size], message: str) -> None:
-    """For operands that do not broadcast. It is checked at run time, and tracing relies on it."""
-    for size, other in zip(first, second, strict=True):
-        torch._check(size == other, lambda: message)
-
-
 def _step(size: Size) -> Size:
     """1 to walk along a dimension of this size, 0 to repeat its only element."""
     return torch.sym_min(torch.sym_max(size - 1, 0), 1)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latebind._capture.forms.broadcasting import match_sizes
 from latebind._capture.table import Function, dense, form, shape_rule
 from latebind._torch_private import builtins
-from latebind._torch_private.symbols import new_size, require, require_all
+from latebind._torch_private.symbols import equal_sizes, match_sizes, new_size, require, require_all
 
 MEAN, SUM = 1, 2  # as ATen numbers a loss's reductions
 
@@ -79,8 +76,7 @@ def gaussian_nll_loss(
     elif var.dim() == input.dim():  # It may be shared along one dimension.
         pairs = zip(var.shape, input.shape, strict=True)
         shared = sum(size * torch.sym_min(abs(size - other), 1) for size, other in pairs)
-        is_same = functools.reduce(operator.and_, map(operator.eq, var.shape, input.shape), True)
-        require(is_same | (shared == 1), message, ValueError)
+        require(equal_sizes(var.shape, input.shape) | (shared == 1), message, ValueError)
     else:
         return NotImplemented
     require_all(~(var < 0), "a variance is negative", ValueError)

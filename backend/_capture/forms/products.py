@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._capture.forms.broadcasting import common_size, match_sizes
+from latebind._capture.forms.broadcasting import common_size
 from latebind._capture.table import form
+from latebind._torch_private.symbols import match_sizes
 
 
 @form(torch.tensordot)

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latebind._capture.forms.broadcasting import match_sizes
 from latebind._capture.precision import widened
 from latebind._capture.table import dense, form, late
-from latebind._torch_private.symbols import require
+from latebind._torch_private.symbols import match_sizes, require
 
 _ONE_X_EACH = "there must be one `x` value for each sample point"
 
